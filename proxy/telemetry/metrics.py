@@ -112,6 +112,22 @@ def announce(route: str, *, is_shadow: bool) -> None:
         (SHADOW if is_shadow else REQUESTS).labels(route, outcome)
 
 
+def summed(parts: Iterable[Metric]) -> list[Metric]:
+    """One family for each name, in which like samples are added up."""
+    totals: dict[str, Metric] = {}
+    places: dict[object, int] = {}
+    for part in parts:
+        total = totals.setdefault(part.name, Metric(part.name, part.documentation, part.type))
+        for sample in part.samples:
+            series = (sample.name, *sorted(sample.labels.items()))
+            at = places.setdefault(series, len(total.samples))
+            if at == len(total.samples):
+                total.samples.append(sample)
+            else:
+                total.samples[at] = sample._replace(value=sample.value + total.samples[at].value)
+    return list(totals.values())
+
+
 class _AllProcesses(Collector):
     def __init__(self) -> None:
         self.of_workers: Callable[[], Iterable[Metric]] = tuple
@@ -121,9 +137,8 @@ class _AllProcesses(Collector):
         families = {family.name: family for family in REGISTRY.collect()}
         for family in self.of_workers():
             if family.name in _OF_EVERY_PROCESS:
-                [ours], [theirs] = families[family.name].samples, family.samples
-                family.samples = [theirs._replace(value=ours.value + theirs.value)]
-            if family.name not in own:
+                [families[family.name]] = summed([families[family.name], family])
+            elif family.name not in own:
                 families[family.name] = family
         return families.values()
 

@@ -4,11 +4,11 @@ They lie in a temporary folder, which a cleaner may remove at any time. A worker
 file that has lost its name, so each is held open here, and is copied back when it is needed.
 """
 
+import fnmatch
 import os
 import shutil
 import tempfile
 import threading
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ from prometheus_client import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from proxy.telemetry import WORKERS_FOLDER_VARIABLE
+from proxy.telemetry.metrics import summed
 
 
 class WorkerFiles:
@@ -25,7 +26,7 @@ class WorkerFiles:
     def __init__(self) -> None:
         self._folder = _new_folder()
         self._live: dict[str, int] = {}  # descriptors, by name
-        self._final: dict[str, bytes] = {}  # dead workers' counters, which must never fall
+        self._ended: list[Metric] = []  # the sum of dead workers' counts, which must never fall
         self._lock = threading.Lock()
 
     def environment(self) -> dict[str, str]:
@@ -45,31 +46,31 @@ class WorkerFiles:
 
     def retire(self, pid: int) -> None:
         with self._lock:
-            for name in [name for name in self._live if name.endswith(f"_{pid}.db")]:
-                descriptor = self._live.pop(name)
-                if not name.startswith("gauge"):
-                    kind = name.partition("_")[0]
-                    final = zlib.compress(_content(descriptor))
-                    self._final[f"{kind}_ended{len(self._final)}.db"] = final
-                os.close(descriptor)
+            for name in fnmatch.filter(self._live, f"gauge*_{pid}.db"):
+                os.close(self._live.pop(name))
+            counts = fnmatch.filter(self._live, f"*_{pid}.db")
+            self._ended = summed([*self._ended, *self._read(counts)])  # if it fails, they stay held
+            for name in counts:
+                os.close(self._live.pop(name))
             for path in self._folder.glob(f"*_{pid}.db"):
                 path.unlink(missing_ok=True)
 
     def collect(self) -> Iterable[Metric]:
         with self._lock:
-            folder = self._mended_folder()
-            for name, descriptor in self._live.items():
-                if not (os.fstat(descriptor).st_nlink and (folder / name).exists()):
-                    (folder / name).unlink(missing_ok=True)
-                    (folder / name).write_bytes(_content(descriptor))
-            for name, final in self._final.items():
-                if not (folder / name).exists():
-                    (folder / name).write_bytes(zlib.decompress(final))
-            paths = [str(folder / name) for name in (*self._live, *self._final)]
-            return list(MultiProcessCollector.merge(paths))  # type: ignore[no-untyped-call]
+            return summed([*self._ended, *self._read(list(self._live))])
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _read(self, names: list[str]) -> list[Metric]:
+        folder = self._mended_folder()
+        for name in names:
+            descriptor = self._live[name]
+            if not (os.fstat(descriptor).st_nlink and (folder / name).exists()):
+                (folder / name).unlink(missing_ok=True)
+                (folder / name).write_bytes(_content(descriptor))
+        paths = [str(folder / name) for name in names]
+        return list(MultiProcessCollector.merge(paths))  # type: ignore[no-untyped-call]
 
     def _mended_folder(self) -> Path:
         """Never the old name again, which another account may have taken."""

@@ -104,7 +104,11 @@ async def test_counts_outlive_their_folder_and_health_follows_the_workers(start,
     await proxy.ready()
     assert (await proxy.pay("third")).status == 201
     assert await forwarded() == 3
+    assert await proxy.metric("idempotency_request_duration_seconds_count") == 3
+    assert await proxy.metric("idempotency_request_duration_seconds_bucket", le="+Inf") == 3
     assert await proxy.metric("idempotency_worker_restarts_total") == 2
+    owners = {int(path.stem.rpartition("_")[2]) for path in temporary.glob("*/*.db")}
+    assert owners and owners <= set(await workers_of(proxy))
 
     assert await proxy.stop() == 0
     assert [line["event"] for line in proxy.logged()][-2:] == ["draining", "stopped"]
