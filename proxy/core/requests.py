@@ -42,6 +42,7 @@ class Question(NamedTuple):
     url: str | None = None  # None for the backend
     timeout_s: float = 5.0
     max_answer_bytes: int = 1024 * 1024
+    needs_body: bool = True  # if not, a longer answer is cut short and still counts
 
 
 Fetch = Callable[[Question], Awaitable[Answer]]  # raises Unanswered

@@ -54,7 +54,7 @@ def request_for(notice: Notice, url: str, secret: str) -> Question:
         (b"webhook-timestamp", b"%d" % now.timestamp()),
         (b"webhook-signature", Webhook(secret).sign(event_id, now, body).encode()),
     ]
-    return Question("POST", "", headers, body.encode(), url, _TIMEOUT_S)
+    return Question("POST", "", headers, body.encode(), url, _TIMEOUT_S, needs_body=False)
 
 
 class Notifier:

@@ -46,7 +46,7 @@ class Questions:
                         content += data
         except TimeoutError:
             raise Unanswered(f"no answer in {question.timeout_s:g} s") from None
-        if len(content) > most:
+        if question.needs_body and len(content) > most:
             raise Unanswered(f"the answer is over {most / 2**20:g} MiB")
         return Answer(head.status, head.headers, bytes(content), head.reason)
 

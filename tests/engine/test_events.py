@@ -52,3 +52,18 @@ async def test_each_receiver_gets_its_events_whatever_another_does(start, backen
 
         [[sealed]] = await eventually(only_the_undelivered_one)
         assert b"A-17" not in sealed
+
+
+async def test_a_receiver_that_answers_at_length_has_taken_the_event(start, backend, database_url):
+    async with Backend() as shop:
+        shop.default = answer(200, b"x" * 2**21)
+        notify = [{"url": shop.url, "secret": SECRET}]
+        proxy = await start(notify=notify, retention={"events": "1s"})
+        backend.script(reset)
+        assert (await proxy.pay("k")).code == "upstream_failed"
+
+        async def none_is_undelivered():
+            return shop.ledger and not await sql(database_url, "SELECT FROM idempotency_events")
+
+        await eventually(none_is_undelivered)
+        assert [event["type"] for event in events(shop)] == ["doubt.opened"]
