@@ -20,6 +20,16 @@ def ledger(stage):
 
 
 @pytest.fixture
+async def api(stage):
+    return await stage.fastapi()
+
+
+@pytest.fixture
+async def untuned(stage, api):
+    return await stage.proxy(api)
+
+
+@pytest.fixture
 async def relay():
     """`await relay(server)` is a rig.Link to it; `lossy` loses the answer to its first POST."""
     async with contextlib.AsyncExitStack() as cleanup:

@@ -14,16 +14,6 @@ from tests.stacks.stage import has_a_waiter
 
 
 @pytest.fixture
-async def api(stage):
-    return await stage.fastapi()
-
-
-@pytest.fixture
-async def untuned(stage, api):
-    return await stage.proxy(api)
-
-
-@pytest.fixture
 async def tuned(stage, api):
     return await stage.proxy(api, await stage.recipe("nginx in front"))
 

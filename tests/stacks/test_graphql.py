@@ -8,16 +8,6 @@ PAY = "mutation($order: String!, $key: ID) { pay(order: $order, key: $key) { %s 
 
 
 @pytest.fixture
-async def api(stage):
-    return await stage.fastapi()
-
-
-@pytest.fixture
-async def untuned(stage, api):
-    return await stage.proxy(api)
-
-
-@pytest.fixture
 async def tuned(stage, api):
     return await stage.proxy(api, await stage.recipe("GraphQL"))
 

@@ -8,16 +8,6 @@ from tests.stacks.clients import Bearer, is_replay, new_key, new_order, refusal
 
 
 @pytest.fixture
-async def api(stage):
-    return await stage.fastapi()
-
-
-@pytest.fixture
-async def untuned(stage, api):
-    return await stage.proxy(api)
-
-
-@pytest.fixture
 async def tuned(stage, api):
     return await stage.proxy(api, await stage.recipe("JWT"))
 
