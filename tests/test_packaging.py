@@ -29,11 +29,11 @@ def pins(name):
     return {pin for pin in listed if pin.marker is None or pin.marker.evaluate()}
 
 
-def make_runtime_environment(folder):
-    """A virtual environment with the run-time requirements."""
+def make_environment(folder, requirements="requirements.txt"):
+    """A virtual environment with those requirements and no more."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    for pin in pins("requirements.txt"):
+    for pin in pins(requirements):
         installed = metadata.distribution(pin.name)
         for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
             (packages / name).symlink_to(installed.locate_file(name))
@@ -58,6 +58,17 @@ def test_the_tests_run_on_the_versions_that_ship():
         return {(pin.name, pin.specifier) for pin in pins(name)}
 
     assert versions("requirements.txt") <= versions("requirements-test.txt")
+
+
+@pytest.mark.parametrize("name", ["bench", "citus", "drill"])
+def test_a_script_installs_all_that_it_imports(name, tmp_path):
+    script, setup = ((ROOT / "scripts" / each).read_text() for each in (name, "setup"))
+    [option] = re.findall(r"^scripts/setup ?(.*)$", script, re.MULTILINE)
+    [module] = re.findall(r"python -m (\S+)", script)
+    cases = re.findall(r'^ +(.*)\) requirements="(.*)"', setup, re.MULTILINE)
+    [requirements] = [file for case, file in cases if option in case.strip('"').split(" | ")]
+    make_environment(tmp_path, requirements)
+    subprocess.run([tmp_path / "bin" / "python", "-m", module, "--help"], check=True, cwd=ROOT)
 
 
 def test_the_wheel_holds_the_package_presets_and_migrations(wheel):
@@ -88,7 +99,7 @@ def test_the_dockerfile_copies_all_that_the_wheel_needs(wheel, tmp_path):
 async def test_the_installed_command_works(wheel, start, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    make_runtime_environment(folder / "venv")
+    make_environment(folder / "venv")
     scripts = folder / "venv" / "bin"
     # With no index, pip succeeds only if the pins satisfy what the wheel requires.
     install = ["--python", scripts / "python", "install", "--no-index", "--no-compile", wheel]
