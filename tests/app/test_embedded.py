@@ -92,7 +92,7 @@ async def test_it_comes_back_at_the_same_url_when_its_keeper_dies_too(folder, na
     with embedded.running(data) as url:
         await sql(url, "CREATE TABLE kept ()")
         first = listening_server(data).pid
-        os.killpg(parent_of(first), SIGKILL)
+        os.killpg(os.getpgid(first), SIGKILL)  # the keeper leads that group
         await eventually(lambda: (new := listening_server(data)) and new.ready and new.pid != first)
         assert await sql(url, "SELECT FROM kept") == []
     assert not working_in(data)
