@@ -23,7 +23,8 @@ class Judge:
 
     def check_room(self, size: int, terms: Terms, wanted: tuple[str, ...], ticket: Ticket) -> None:
         """Raises Overloaded if `examine` would, for a body of this size."""
-        self._offloader.check_room(_parsed_bytes(size, terms, wanted), ticket.parties)
+        if size > INLINE_BYTES:  # a small one is spared finding its parties
+            self._offloader.check_room(_parsed_bytes(size, terms, wanted), ticket.parties)
 
     async def examine(
         self, body: Body, terms: Terms, wanted: tuple[str, ...], ticket: Ticket

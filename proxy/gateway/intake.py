@@ -53,8 +53,8 @@ class Intake:
 
     async def read(self, caller: Caller, found: Match, ticket: Ticket) -> Request:
         caller.check_target(self._backend)
-        if not caller.received[0] and (size := caller.declared_length):
-            # The cheapest refusal: nothing of the body has been read.
+        if size := caller.declared_length:
+            # The cheapest refusal: the body has not been awaited, nor hashed if it is here.
             if size > self._limits.request_body:
                 raise too_large(self._limits)
             ticket.check_room(size)

@@ -19,10 +19,8 @@ async def read_body(caller: Caller, ticket: Ticket, limits: Limits) -> Body:
     """After a Problem, what was read is still in `caller.received`."""
     if caller.body is not EMPTY_PAYLOAD:
         await _read_stream(caller, ticket, limits)
-    elif (size := len(caller.received[0])) > limits.request_body:
-        raise too_large(limits)
     else:
-        ticket.take_bytes(size)
+        ticket.take_bytes(len(caller.received[0]))
 
     # Slow senders hold only the bytes that they have sent, and none of these places.
     ticket.take_place()

@@ -8,15 +8,23 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import EMPTY_PAYLOAD
+from multidict import CIMultiDict
 
 from proxy.config import load
 from proxy.core.admission import parties_of
 from proxy.core.answers import Answer
 from proxy.core.bodies import Body, examine
 from proxy.core.errors import Overloaded
+from proxy.core.routes import Match
+from proxy.core.selectors import Sources
 from proxy.core.transitions import Event
 from proxy.engine.bodies import Judge
 from proxy.engine.offloader import Offloader
+from proxy.engine.tickets import Room, Ticket
+from proxy.gateway.intake import Intake
+from proxy.http.caller import Caller
+from proxy.http.client import Client
 from tests.core.support import JSON, terms
 
 NOISY, QUIET = parties_of("payments", "noisy"), parties_of("payments", "quiet")
@@ -141,6 +149,27 @@ async def test_a_full_lane_sheds_new_work_but_not_retries_answers_or_other_tenan
     )
     assert isinstance(burst[-1], Overloaded) and isinstance(noisy, Overloaded)
     assert (quiet, retry, event) == (None, first, Event.NO_EFFECT)
+
+
+async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(judge, tmp_path):
+    """Under overload most bodies do, and hashing each would crowd out those that were admitted."""
+    (tmp_path / "p.yaml").write_text("routes: [{path: /p}]")
+    settings, content = load(tmp_path / "p.yaml", needs_upstream=False), payout(0).content
+    rule, headers = settings.rules[0], CIMultiDict({"Content-Length": str(len(content))})
+    caller = Caller(
+        SimpleNamespace(method="POST", path="/p", headers=headers),
+        SimpleNamespace(requests=SimpleNamespace(whole_body=content, body=EMPTY_PAYLOAD)),
+        may_stream=True,
+    )
+    intake = Intake(judge, None, Client("http://127.0.0.1"), settings.limits)
+    ticket = Ticket(Room(100, 100 * MB), rule, Sources(headers, "", {}))
+    *_, refusal = await asyncio.gather(
+        *(judge.examine(payout(n), terms(), (), ticket) for n in range(120)),
+        intake.read(caller, Match(rule, {}), ticket),
+        return_exceptions=True,
+    )
+    assert isinstance(refusal, Overloaded) and refusal.reason == "parsing"
+    assert (await intake.read(caller, Match(rule, {}), ticket)).body.content == content
 
 
 @pytest.mark.parametrize(
