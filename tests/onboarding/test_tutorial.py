@@ -8,7 +8,7 @@ import subprocess
 
 from tests.rig import eventually, free_port
 from tests.rig.proxy import environment
-from tests.test_packaging import PIP, ROOT, make_runtime_environment, wheel  # noqa: F401
+from tests.test_packaging import PIP, ROOT, make_environment, wheel  # noqa: F401
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 END_OF_STEP = "=== end of step ==="
@@ -21,7 +21,7 @@ def steps():
 
 
 async def test_the_tutorial_does_what_it_says(wheel, folder):  # noqa: F811
-    make_runtime_environment(folder / "venv")
+    make_environment(folder / "venv")
     scripts = folder / "venv/bin"
     install = ["--python", scripts / "python", "install", "--no-index", wheel]
     subprocess.run([*PIP, *install], check=True)
