@@ -78,7 +78,7 @@ class Stage:
 
     async def release_1(self, **fields):
         try:
-            command = release.command()
+            command = release.command(1)
         except release.NoHistory as error:
             raise BenchError(f"release 1 cannot be measured: {error}") from None
         return await self.proxy(judge.RELEASE_1, edition=None, command=command, **fields)

@@ -7,7 +7,10 @@ from hashlib import sha256
 
 import pytest
 
-from proxy.core.digests import fingerprint, record_id, scope_digest
+from proxy.core.digests import fingerprint, owner, record_id, scope_digest, unique_record_id
+from proxy.core.keying import mark_of
+from proxy.core.paths import PathPattern
+from tests.core.rules import UUID, keying
 from tests.core.support import FORM, JSON, digest, multipart
 
 SCOPES = [
@@ -94,6 +97,27 @@ def test_record_ids(parts, expected):
 @pytest.mark.parametrize(("line", "body", "rule", "expected"), REQUESTS)
 def test_fingerprints(line, body, rule, expected):
     assert fingerprint(*line, digest(*body, **rule)).hex() == expected
+
+
+def test_the_ids_and_owners_of_unique_keys():
+    key, account = f"órder-{UUID}", [("header:stripe-account", "acct_1")]
+    assert [unique_record_id(scope_digest(each), key).hex() for each in ([], account)] == [
+        "afde8c722ceccf92d44900c4c59ee2f5640d94302d938b31ccdafae2a5114fea",
+        "afde8c722ceccf9222c1cd6fa37a5fad215ca7daeb4d984b6cacd2d8bc93ab1d",
+    ]
+    caller = scope_digest([("header:authorization", "Bearer sk_test_1")])
+    assert owner(caller, key).hex() == "cb2d75141ca462436f6897f0a4cf9a43"
+
+
+@pytest.mark.parametrize(
+    ("key_format", "spelling", "unique", "expected"),
+    [("any", "exact", "never", "aaf8c7d3"), ("uuid4", "lenient", "uuids", "f1ef31f3")],
+)
+def test_the_marks_of_keyings(key_format, spelling, unique, expected):
+    its = keying(
+        namespace="path:shop", format=key_format, key_spelling=spelling, unique_keys=unique
+    )
+    assert mark_of(its.stored(PathPattern.parse("/shops/{shop}/pay"))) == expected
 
 
 def test_the_recipes_spelled_out():

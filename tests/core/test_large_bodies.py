@@ -1,4 +1,4 @@
-"""Every body gets release 1's digest, however it is cut up, and none takes much memory."""
+"""Every body gets the reference digest, however it is cut up, and none takes much memory."""
 
 import json
 import random
@@ -12,7 +12,7 @@ from proxy.core import forms, large_json, sorter
 from proxy.core.bodies import Body, Examined, examine
 from proxy.core.digests import fingerprint
 from proxy.core.recent_bodies import MAX_BODIES, RecentBodies, label_of
-from tests.core import release_1
+from tests.core import reference_digests
 from tests.core.support import FORM, JSON, digest, terms
 
 NAMES = ["a", "b", "0", "1", "", "é", "\ud800", "\uffff", "😀", "a\0", "a!", '"', "]"]
@@ -60,14 +60,14 @@ def tiny_pieces(window):
         yield
 
 
-def assert_as_in_release_1(body, ignore=(), wanted=(), window=16):
+def assert_as_the_reference(body, ignore=(), wanted=(), window=16):
     """A body with two faults may be refused for the other."""
 
     def outcome(examined):
         return examined.digest, examined.fields, bool(examined.unreadable)
 
     rule = terms(ignore=ignore)
-    expected = outcome(release_1.examine(body, rule, wanted))
+    expected = outcome(reference_digests.examine(body, rule, wanted))
     assert outcome(examine(body, rule, wanted)) == expected, (body, ignore, wanted)
     with tiny_pieces(window):
         assert outcome(examine(body, rule, wanted)) == expected, (body, ignore, wanted, window)
@@ -96,7 +96,7 @@ def some_paths(dice):
     return [tuple(dice.sample(PATHS, dice.randrange(3))) for _ in ("ignore", "wanted")]
 
 
-def test_json_has_the_digest_and_fields_of_release_1():
+def test_json_has_the_digest_and_fields_of_the_reference():
     dice = random.Random(1)
     for _ in range(2500):
         content = (dice.choice(["", "", "\ufeff"]) + some_json(dice)).encode()
@@ -104,37 +104,37 @@ def test_json_has_the_digest_and_fields_of_release_1():
             at = dice.randrange(len(content) + 1)
             slip = dice.choice([b"", b",", b"]", b"}", b'"', b":", b"\xff", b"\\"])
             content = content[:at] + slip + content[at + dice.randrange(2) :]
-        assert_as_in_release_1(Body(content, JSON), *some_paths(dice), dice.choice([2, 16, 99]))
+        assert_as_the_reference(Body(content, JSON), *some_paths(dice), dice.choice([2, 16, 99]))
 
 
 @pytest.mark.parametrize("depth", [99, 100, 101, 300, 5000])
 @pytest.mark.parametrize("core", ["1", '"]"', '"\\ud800"'])
-def test_the_depth_limit_is_that_of_release_1(depth, core):
+def test_the_depth_limit_is_that_of_the_reference(depth, core):
     for opening, closing in (("[", "]"), ('{"a":', "}")):
         nested = opening * (depth - 1) + core + closing * (depth - 1)
         for content in (f"[{nested}]", f'{{"b":"{"x" * 2000}","a":{nested}}}'):
             for ignore in ((), ("a",)):
-                assert_as_in_release_1(Body(content.encode(), JSON), ignore, window=4096)
+                assert_as_the_reference(Body(content.encode(), JSON), ignore, window=4096)
 
 
-def test_forms_and_queries_have_the_digest_and_fields_of_release_1():
+def test_forms_and_queries_have_the_digest_and_fields_of_the_reference():
     dice = random.Random(2)
     for _ in range(1500):
         content = b"".join(dice.choices(FIELDS, k=dice.randrange(30)))
-        assert_as_in_release_1(Body(content, FORM), *some_paths(dice), dice.choice([1, 8]))
+        assert_as_the_reference(Body(content, FORM), *some_paths(dice), dice.choice([1, 8]))
         request = ("POST", "/", content.decode(errors="surrogateescape"), b"")
-        assert fingerprint(*request) == release_1.fingerprint(*request)
+        assert fingerprint(*request) == reference_digests.fingerprint(*request)
     for repeats in (100, 101, 150):
-        assert_as_in_release_1(Body(b"a=1&" * repeats, FORM), (), ("a",))
+        assert_as_the_reference(Body(b"a=1&" * repeats, FORM), (), ("a",))
 
 
-def test_bodies_of_real_size_have_the_digest_of_release_1():
+def test_bodies_of_real_size_have_the_digest_of_the_reference():
     items = {f"é{n:x}": {"fee": n / 100, "amount": n, "to": [str(n)]} for n in range(7000)}
     content = json.dumps({"items": items, "list": list(items.values()), "a": 1}).encode()
     paths = ("list.6999.fee", "items.é1b00.amount", "a")
     for body in (Body(content, JSON), Body(b"a=" + content.replace(b" ", b"&"), FORM)):
         rule = terms(ignore=paths)
-        assert examine(body, rule, paths) == release_1.examine(body, rule, paths)
+        assert examine(body, rule, paths) == reference_digests.examine(body, rule, paths)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_the_worst_shapes_take_a_few_times_their_size(content_type, content):
 @pytest.mark.parametrize("label", ["text/plain", "Text/Plain; charset=UTF-8", ""])
 def test_fields_are_read_from_json_that_is_not_labelled_so_but_its_bytes_are_compared(label):
     body, rule = Body(b'{"id": "m-1", "sent_at": 1}', label), terms(ignore=["sent_at"])
-    stored = release_1.examine(body, rule).digest
+    stored = reference_digests.examine(body, rule).digest
     assert examine(body, rule, ("id",)) == Examined(stored, {"id": ["m-1"]})
     assert examine(body, rule).digest == stored
     assert "not valid JSON" in examine(Body(b"id=m-1", label), rule, ("id",)).unreadable

@@ -1,11 +1,11 @@
-"""An upgrade from the real release 1, both side by side, and the way back."""
+"""Upgrades from the real earlier releases, each with the file that it ran on."""
 
 import asyncio
 import uuid
 
 import pytest
 
-from tests.rig import reset, sql
+from tests.rig import release, reset, sql
 from tests.rig.production import ROOT, new_key
 
 RULE = {"remember": {"order": "body:reference"}, "ignore": ["sent_at"], "wait": "20s"}
@@ -49,21 +49,45 @@ async def check_records(proxy, backend, name, answers):
     assert ("complete", f"{name}-decided", "alice") in decisions
     assert len(backend.ledger) == charges
 
+    await decide(proxy, f"{name}-decided", "reopen")
+    assert (await proxy.pay(f"{name}-decided", BODY)).code == "outcome_unknown"
     await decide(proxy, f"{name}-doubt", "release")
     for kind in ("doubt", "released"):
         assert (await proxy.pay(f"{name}-{kind}", BODY)).status == 201
     assert len(backend.ledger) == charges + 2
 
 
-@pytest.mark.parametrize("keys", [[], [new_key()]], ids=["plain", "sealed"])
-async def test_there_and_back_again(release_1, start, backend, database_url, keys):
-    fields = {"defaults": RULE, "encryption": {"keys": keys}}
-    old = await start(command=release_1, **fields)
-    of_old = await leave_records(old, backend, "old")
+plain_and_sealed = pytest.mark.parametrize("keys", [[], [new_key()]], ids=["plain", "sealed"])
+FILES = [
+    pytest.param(1, {}, id="release 1"),
+    pytest.param(2, {}, id="release 2"),
+    pytest.param(2, {"edition": 2}, id="release 2, edition 2"),
+]
 
-    new = await start(**fields)  # it migrates under the old one's open connections
+
+@plain_and_sealed
+@pytest.mark.parametrize(("number", "file"), FILES)
+async def test_what_a_release_stored_opens(
+    released, start, backend, database_url, number, file, keys
+):
+    fields = {"defaults": RULE, "encryption": {"keys": keys}, **file}
+    old = await start(command=released(number), **fields)
+    answers = await leave_records(old, backend, "old")
+    assert await old.stop() == 0
+
+    new = await start(**fields)
     [[applied]] = await sql(database_url, "SELECT count(*) FROM idempotency_migrations")
-    assert applied == len(list((ROOT / "migrations").glob("*.sql"))) > 1
+    assert applied == len(list((ROOT / "migrations").glob("*.sql")))
+    await check_records(new, backend, "old", answers)
+    assert not new.logged(level="error")
+
+
+@plain_and_sealed
+async def test_release_2_serves_beside_this_one_and_after_it(released, start, backend, keys):
+    fields = {"edition": 2, "defaults": RULE, "encryption": {"keys": keys}}
+    old = await start(command=released(2), **fields)
+    of_old = await leave_records(old, backend, "old")
+    new = await start(**fields)  # it migrates under the old one's open connections
     await check_records(new, backend, "old", of_old)
 
     charges, raced = len(backend.ledger), [str(uuid.uuid4()) for _ in range(30)]
@@ -78,22 +102,21 @@ async def test_there_and_back_again(release_1, start, backend, database_url, key
     assert not new.logged(level="error") and not old.logged(level="error")
 
 
-async def test_the_steps_to_edition_2_and_release_1s_refusal(release_1, start, backend):
-    old = await start(command=release_1)
-    first = await old.pay(old_key := str(uuid.uuid4()))
-    await old.stop()
+async def test_a_rolling_restart_from_release_2_with_no_edition(released, start, backend):
+    """The two releases find records differently, so a retry at the old one may be refused."""
+    old = await start(command=released(2))
+    paid = {key: await old.pay(key) for key in ("old", str(uuid.uuid4()))}
+    new = await start()
+    paid |= {key: await new.pay(key) for key in ("new", str(uuid.uuid4()))}
+    paid |= {key: await old.pay(key) for key in ("later", str(uuid.uuid4()))}
+    for key, first in paid.items():
+        assert (first.status, (await new.pay(key)).body) == (201, first.body)
+        at_old = await old.pay(key)
+        assert at_old.status == 409 or at_old.body == first.body
+    assert len(backend.ledger) == len(paid)
 
-    hasty = await start(edition=2, ready=False)
-    assert await hasty.ended() == 2
-    assert "also_look_up" in hasty.log
 
-    new = await start(edition=1, defaults={"also_look_up": {"edition": 2}})
-    swapped = await new.reconfigure(edition=2, defaults={"also_look_up": {"edition": 1}})
-    assert swapped["level"] == "info"
-    assert (await new.pay(old_key)).body == first.body
-    assert (await new.pay(str(uuid.uuid4()))).status == 201
-    assert (await new.reconfigure(defaults=None))["level"] == "error"
-
-    await old.start(ready=False)  # it would not find the latest payment
-    assert await old.ended() == 2
-    assert len(backend.ledger) == 2
+def test_without_history_it_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(release, "ROOT", tmp_path)
+    with pytest.raises(release.NoHistory, match="shallow clone"):
+        release._archive(2)

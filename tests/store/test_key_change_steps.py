@@ -1,13 +1,11 @@
-"""The three steps with `also_look_up`, as the guard sees them, and as release 1's guard does."""
+"""The three steps with `also_look_up`, as the guard sees them."""
 
 from contextlib import closing
 
 import pytest
 
-from proxy.core.routes import match
 from proxy.store import Store
 from proxy.store.routes import KeyChangeRefused
-from tests.releases.conftest import release_1  # noqa: F401
 from tests.rig import sql
 from tests.rig.production import migrate, settings_from
 
@@ -63,10 +61,9 @@ async def fleet(database_url, tmp_path):
         yield Fleet(store, database_url, tmp_path)
 
 
-@pytest.mark.parametrize("marked", [True, False], ids=["own records", "release 1's"])
-async def test_the_steps_in_any_interleaving_and_back(fleet, marked):
+async def test_the_steps_in_any_interleaving_and_back(fleet):
     assert await fleet.starts(OLD)
-    await fleet.pay(marked=marked)
+    await fleet.pay()
     assert not await fleet.starts(NEW)
     assert fleet.refusal.index("also_look_up") < fleet.refusal.index("--accept-key-change")
     for step in (1, 0, 1, 2, 1, 0, 1, 2, 1, 2):
@@ -108,24 +105,6 @@ async def test_rules_that_give_nothing_up_read_no_record(fleet):
         assert await fleet.starts(STEPS[step])
 
 
-@pytest.mark.parametrize(
-    ("preset", "path"),
-    [("stripe", "/v1/charges"), ("spolly", "/v1/refunds"), ("therius", "/payment/purchase")],
-)
-async def test_a_preset_moves_to_edition_2_and_back(fleet, preset, path):
-    async def pay():
-        await fleet.pay(path, fleet.running.index(match(fleet.running, "POST", path).rule))
-
-    assert await fleet.starts({}, preset=preset)
-    await pay()
-    assert not await fleet.starts({}, preset=preset, edition=2)
-    for edition in (1, 2, 1, 2):
-        also = {"also_look_up": {"edition": 3 - edition}}
-        assert await fleet.starts(also, preset=preset, edition=edition), fleet.refusal
-        await pay()
-    assert not await fleet.starts({}, preset=preset, edition=2)
-
-
 async def test_unmatched_records_bind_a_new_route_but_a_route_may_go(fleet):
     keys = {"key": ["header:Idempotency-Key", "header:X-Request-Id"]}
     assert await fleet.starts(keys)
@@ -136,53 +115,3 @@ async def test_unmatched_records_bind_a_new_route_but_a_route_may_go(fleet):
     assert not await fleet.starts(keys, [refunds | NEW], edition=2)
     assert not await fleet.starts(keys | NEW, edition=2)
     assert await fleet.starts(keys, [refunds], edition=2)
-
-
-async def test_release_1_starts_only_if_it_finds_every_record(fleet, start, release_1):  # noqa: F811
-    async def is_refused(defaults, routes=(PAYMENTS,)):
-        proxy = await start(command=release_1, defaults=defaults, routes=routes, ready=False)
-        try:
-            await proxy.ready()
-        except AssertionError:
-            assert await proxy.ended() == 2
-            return True
-        await proxy.kill()
-        return False
-
-    capture = {"path": "/orders/{id}:capture", **NEW}
-    assert await fleet.starts(STEPS[1])
-    await fleet.pay()
-    assert not await is_refused(OLD)
-    await fleet.pay(marked=False)
-    assert not await fleet.starts(NEW)
-    assert await fleet.starts(STEPS[2])
-    assert await is_refused(NEW)
-    assert await fleet.starts(STEPS[1])
-    await sql(
-        fleet.url, ADD_RECORD, "payments", "/payments", fleet.rules(NEW)[0].keying_mark, "completed"
-    )
-    assert await is_refused(OLD)  # a proxy at step 2 made that after the table was last written
-    await fleet.expire(NEW, unmarked=False)
-
-    wide = {"path": "/**"}
-    assert await fleet.starts(OLD, [PAYMENTS, capture, wide])
-    await fleet.pay("/orders/7:capture", route=1)
-    assert await is_refused(OLD, [PAYMENTS, wide])
-    assert not await is_refused(OLD)
-    assert not await fleet.starts(OLD, [PAYMENTS, wide])
-    assert await fleet.starts(OLD, [PAYMENTS, capture, wide])
-
-    await sql(fleet.url, "DELETE FROM idempotency_records")
-    assert await fleet.starts(OLD, edition=2)
-    await fleet.pay("/payments.json", route=-1)
-    assert await is_refused(OLD)
-    assert await fleet.starts(OLD, [PAYMENTS | NEW], edition=2)
-
-
-async def test_rules_are_checked_on_a_database_of_release_1(fleet):
-    assert await fleet.starts(OLD)
-    await fleet.pay(marked=False, state="in_doubt")
-    await sql(fleet.url, "DROP TABLE idempotency_keyings")
-    await sql(fleet.url, "ALTER TABLE idempotency_records DROP COLUMN keying CASCADE")
-    assert (await fleet.store.forgetful_changes(fleet.rules(NEW))).open_doubts == 1
-    assert not (await fleet.store.forgetful_changes(fleet.rules(STEPS[2]))).changes

@@ -1,4 +1,4 @@
-"""Release 1's way to a body's digest, kept as it was: what it stored must still compare."""
+"""The plain way to a body's digest. Stored records bear these digests, so never change it."""
 
 import json
 import re
