@@ -28,7 +28,7 @@ async def test_the_loops_thread_does_little_of_that_work(start):
     async def add_a_route():
         routes = proxy.config["routes"]
         line = await proxy.reconfigure(routes=[*routes, {"path": f"/new{len(routes)}"}])
-        assert line["routes"] == len(routes) + 1
+        assert line["routes"] == len(routes) + 2  # the new one, and `unmatched`
 
     for some in (range(250), range(250, 500)):
         await asyncio.gather(*(proxy.pay(f"k{n}", path=f"/r{n}/1/pay") for n in some))

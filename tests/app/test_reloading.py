@@ -77,9 +77,9 @@ async def test_watch_follows_the_link_swap_of_a_config_map(start):
 
     publish("..first", "/first")
     swap(proxy.config_path, "..data/proxy.yaml")
-    await eventually(lambda: proxy.logged("reloaded", routes=1))
+    await eventually(lambda: proxy.logged("reloaded", routes=2))  # with `unmatched`
     publish("..second", "/first", "/second")
-    await eventually(lambda: proxy.logged("reloaded", routes=2))
+    await eventually(lambda: proxy.logged("reloaded", routes=3))
     assert (await proxy.pay(None, path="/second")).code == "key_missing"
     assert len(proxy.logged("reload")) == 2
 
@@ -90,7 +90,7 @@ async def test_new_routes_wait_for_the_database_that_must_check_them(start, link
     assert (await proxy.reconfigure(defaults={"wait": "1s"}))["level"] == "info"
     assert (await proxy.reconfigure(routes=[PAYMENTS, {"path": "/new"}]))["level"] == "error"
     await link.mend()
-    await eventually(lambda: proxy.logged("reloaded", routes=2))
+    await eventually(lambda: proxy.logged("reloaded", routes=3))
 
 
 async def test_watch_follows_secrets_and_a_new_password_needs_no_restart(start, tmp_path):
@@ -102,7 +102,6 @@ async def test_watch_follows_secrets_and_a_new_password_needs_no_restart(start, 
         proxy = await start(
             watch=True, database={"url": url}, admin={"tokens": {"bob": f"${{file:{token}}}"}}
         )
-        assert len(proxy.logged("no edition", level="warning")) == 1
 
         token.write_text("the-second-token-of-bob\n")
         await eventually(lambda: proxy.logged("reloaded"))
@@ -133,7 +132,7 @@ async def test_watch_follows_secrets_and_a_new_password_needs_no_restart(start, 
 )
 def test_watch_notices_a_file_that_comes_after_the_rule_that_names_it(tmp_path, field, content):
     config, late = tmp_path / "rules.yaml", tmp_path / "late"
-    config.write_text("edition: 2")
+    config.write_text("workers: 1")
     source = Source(config, {"upstream": "http://127.0.0.1:9000"})
     source.load()
     config.write_text(f"defaults: {{jwt: {{{field}}}}}")

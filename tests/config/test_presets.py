@@ -100,13 +100,14 @@ async def test_therius_usage_events(start, backend, database_url):
 async def test_tonder_process(start, backend):
     proxy = await start(preset="tonder")
     path = "/api/v1/process/"
-    assert (await proxy.pay("in-the-wrong-header", path=path)).code == "key_missing"
     for state in ("Pending", "Failed"):
         backend.script(answer(200, {"status": state}))
         for replayed in (False, True):
             reply = await proxy.pay(None, path=path, headers={"X-Request-Id": state})
             assert (reply.json, reply.replayed) == ({"status": state}, replayed)
     assert len(backend.ledger) == 2
+    unguarded = [await proxy.pay("in-the-wrong-header", path=path) for _ in range(2)]
+    assert [(reply.status, reply.replayed) for reply in unguarded] == [(201, False)] * 2
 
 
 async def test_tonder_checkout_sessions(start, backend, database_url):

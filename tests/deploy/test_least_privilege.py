@@ -28,8 +28,8 @@ async def test_a_proxy_works_with_the_documented_grants(start, backend, database
         proxy = await start(database={"url": url, "migrate": False}, routes=routes)
         await proxy.pay("paid")
         assert (await proxy.pay("paid")).replayed
-        backend.script(answer(500))
-        assert [(await proxy.pay("freed")).status for _ in range(2)] == [500, 201]
+        backend.script(answer(402))
+        assert [(await proxy.pay("freed")).status for _ in range(2)] == [402, 201]
 
         backend.on("/status", answer(200, {"id": "found"}))
         backend.script(reset, reset, reset)

@@ -76,6 +76,7 @@ async def test_what_is_down_is_a_finding_and_the_rest_is_still_checked():
         "database",
         "backend",
         "no-probe",
+        "server-errors",
     ]
     assert "hunter2" not in result.stdout
 

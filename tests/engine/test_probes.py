@@ -60,7 +60,7 @@ async def test_a_retry_does_not_wait_for_the_back_off(start, backend, database_u
 async def test_absence_frees_a_key_only_after_deadline_and_absent_after(
     start, backend, database_url
 ):
-    timed = {**BY_ORDER, "probe": {**BY_ORDER["probe"], "absent_after": "10m"}}
+    timed = {**BY_ORDER, "probe": {**BY_ORDER["probe"], "absent_after": "10m", "control": False}}
     routes = [{"path": "/payments", **timed}, {"path": "/untimed", **BY_ORDER}]
     proxy = await start(routes=routes)
     backend.on("/status", answer(200, {"data": []}))
@@ -157,7 +157,7 @@ async def test_a_control_must_find_a_like_payment_before_a_key_is_freed(
 ):
     probe = {"path": "/status/{key}", "headers": {"Tenant": "{tenant}"}, "absent_after": "10m"}
     route = {"name": "all", "path": "/pay/**", "remember": {"tenant": "body:tenant"}}
-    proxy = await start(edition=2, routes=[{**route, "probe": probe}])
+    proxy = await start(routes=[{**route, "probe": probe}])
     backend.on("/status", knowing("elsewhere"))
     eu = {"path": "/pay/card", "headers": {"Host": "eu.example"}}
     await proxy.pay("elsewhere", {"tenant": "a"}, **eu | {"path": "/pay/cash"})

@@ -121,12 +121,12 @@ async def test_many_at_once_on_two_proxies_are_charged_once(start, backend):
         assert len(backend.received(path)) == 1
 
     # The first attempt fails and frees the key. One waiter takes it, and the rest get that answer.
-    backend.script(gate := Gate(then=answer(500)))
+    backend.script(gate := Gate(then=answer(402)))
     calls = crowd("waited", "/patient")
     await eventually(all_arrived)
     gate.open()
     replies = await asyncio.gather(*calls)
-    assert sorted(reply.status for reply in replies) == [201] * 19 + [500]
+    assert sorted(reply.status for reply in replies) == [201] * 19 + [402]
     assert len({reply.body for reply in replies if reply.status == 201}) == 1
     assert len(backend.received("waited")) == 2
 
