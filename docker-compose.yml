@@ -1,6 +1,5 @@
 # A trial on one machine: docker compose up --build
 # The default password and token are public. Set POSTGRES_PASSWORD and ADMIN_TOKEN to change them.
-# The rules use edition 2. To keep a volume of release 1, see "Moving to edition 2" in CHANGELOG.md.
 name: idempotency-proxy
 
 services:

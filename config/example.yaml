@@ -3,8 +3,6 @@
 # Copy this file, edit it, then:  idempotency-proxy check --config FILE POST /payments
 # Every field is in docs/reference.md.
 
-edition: 2                       # the safer defaults; see docs/configuration.md
-
 listen: 127.0.0.1:8080
 
 upstream:

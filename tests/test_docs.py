@@ -77,7 +77,7 @@ def test_an_example_loads(text, tmp_path, monkeypatch):
         (tmp_path / name).touch()
     file = tmp_path / "proxy.yaml"
     file.write_text(text.replace("/etc/tls/", ""), "utf-8")
-    flags = {"edition": "2"}
+    flags = {}
     if not re.search(r"^upstream:", text, re.MULTILINE):
         flags["upstream"] = "http://127.0.0.1:9000"
     assert load(file, flags).warnings == ()

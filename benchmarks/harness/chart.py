@@ -6,7 +6,7 @@ from html import escape
 from benchmarks.harness import judge
 
 _WIDTH, _BARS_LEFT, _LONGEST_BAR, _ROW = 720, 170, 470, 28
-_NOT_DRAWN = (judge.NGINX, judge.EDITION_1, judge.WITH_JWT)  # the table has them
+_NOT_DRAWN = (judge.NGINX, judge.WITH_JWT)  # the table has them
 _DASHES = ("none", "8 4", "2 4")
 _TEXT, _OURS, _THEIRS = "#747d88", "#2f7ded", "#8c959f"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 PROXY, BARE = "idempotency-proxy", "bare forwarder"
 ON_POSTGRES, ON_REDIS = "idemkit on Postgres", "idemkit on Redis"
 FULL, EMPTY = "full table", "empty table"
-RELEASE_1, EDITION_1, WITH_JWT = "release 1", "edition 1", "with jwt"
+RELEASE_1, WITH_JWT = "release 1", "with jwt"
 NGINX = "nginx"
 WORKLOADS = {
     "first": "first requests",
@@ -31,10 +31,9 @@ AGAINST_PEERS = [
     ("unguarded", PROXY, BARE, 0.9),
 ]
 AGAINST_ITSELF = [
-    *((workload, EDITION_1, RELEASE_1, 0.95) for workload in ("first", "replay")),
+    *((workload, PROXY, RELEASE_1, 0.9) for workload in ("first", "replay")),
     *((workload, PROXY, RELEASE_1, 0.95) for workload in (*PAYOUTS, "lone")),
-    *((workload, PROXY, EDITION_1, 0.95) for workload in ("first", "replay")),
-    *((workload, WITH_JWT, EDITION_1, 0.85) for workload in ("first", "replay")),
+    *((workload, WITH_JWT, PROXY, 0.85) for workload in ("first", "replay")),
 ]
 AGAINST_EMPTY = [("first", FULL, EMPTY, 0.8), ("replay", FULL, EMPTY, 0.8)]
 MAX_MEMORY_MIB, MAX_OVERLOADED_MEMORY_MIB = 120, 256

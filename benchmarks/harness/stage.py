@@ -21,7 +21,6 @@ PEERS_PYTHON = RESULTS / "peers/bin/python"
 _SEEDING_CALLERS = 16
 _TOKENS = 100
 _FIELDS = {
-    "edition": 2,
     "routes": [
         {"name": "payments", "path": payment.GUARDED_PATH},
         {"name": "quotes", "path": payment.UNGUARDED_PATH, "mode": "off"},
@@ -68,20 +67,17 @@ class Stage:
             self._cleanup = lasting
 
     async def proxy(self, name=judge.PROXY, database_url=None, **fields):
-        """With edition 2's defaults and one guarded route. It logs each request, to a file."""
+        """With the defaults and one guarded route. It logs each request, to a file."""
         url, fields = database_url or await self.postgres.new_database(), {**_FIELDS, **fields}
         proxy = await self._cleanup.enter_async_context(rig.Proxy(self.backend.url, url, **fields))
         return Contender(name, proxy.port, proxy.process.pid, self.postgres.pid, url)
-
-    async def edition_1(self, **fields):
-        return await self.proxy(judge.EDITION_1, edition=None, **fields)
 
     async def release_1(self, **fields):
         try:
             command = release.command(1)
         except release.NoHistory as error:
             raise BenchError(f"release 1 cannot be measured: {error}") from None
-        return await self.proxy(judge.RELEASE_1, edition=None, command=command, **fields)
+        return await self.proxy(judge.RELEASE_1, command=command, **fields)
 
     async def with_jwt(self):
         """Its callers have RS256 tokens, and use each many times."""

@@ -20,7 +20,7 @@ async def run(options):
             await stage.release_1(),
             on_postgres[pools["first"]],
         )
-        ours = (await stage.with_jwt(), await stage.edition_1(), release, proxy)
+        ours = (await stage.with_jwt(), release, proxy)
         # Large bodies leave a heap scattered, which would slow only some of the contenders.
         large, release_large = await stage.proxy(), await stage.release_1()
         contenders = {

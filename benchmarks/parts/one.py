@@ -10,7 +10,6 @@ from benchmarks.harness.stage import Stage
 
 CONTENDERS = {
     "proxy": Stage.proxy,
-    "edition-1": Stage.edition_1,
     "jwt": Stage.with_jwt,
     "release-1": Stage.release_1,
     "nginx": Stage.nginx,

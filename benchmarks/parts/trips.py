@@ -1,4 +1,4 @@
-"""round trips to the database for one payment, in each edition and behind PgBouncer"""
+"""round trips to the database for one payment, directly and behind PgBouncer"""
 
 import asyncio
 import statistics
@@ -13,7 +13,6 @@ from tests.store.bouncer import bouncer
 _PAYMENTS, _DELAY_S = 21, 0.01
 _STARTS = {
     judge.PROXY: Stage.proxy,
-    judge.EDITION_1: Stage.edition_1,
     judge.RELEASE_1: Stage.release_1,
 }
 

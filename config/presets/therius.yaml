@@ -1,14 +1,22 @@
 # Therius: a UUID v4 key on every call that moves money.
+#
+# Checked against the source of Therius's WooCommerce and Shopware plugins: the /v1 prefix, the
+# refund with no {id}, and their keys. Not checked, since no copy of its documents or OpenAPI was
+# at hand: the other routes, the format, the 24 hours, the statuses and the shape of errors.
 defaults:
   key: header:Idempotency-Key
   required: true
+  # As documented. But both plugins send a purchase with a key that is no UUID
+  # (wc_purchase_ORDER_HASH), which gets 400. For them, put `format: any` in your own defaults.
   format: uuid4
   ttl: 24h
   wait: 0s  # a concurrent duplicate gets 409 at once
-  # Every 4xx and 5xx frees the key, as Therius documents. If your backend can answer 504 while
-  # the charge goes on (a gateway stands before it, or it gives up on an acquirer), put
-  # `doubt_statuses: [504]` in your own defaults.
+  # As documented: a 2xx is stored, and every other status frees the key. So if your backend, or a
+  # gateway before it, answers 5xx after the charge, THE RETRY IS CHARGED AGAIN. To hold such a
+  # key, put `doubt_statuses: [server_errors]` in your own defaults.
+  store_statuses: [2xx]
   doubt_statuses: []
+  error_body: {error: "{detail}"}  # the plugins take any other shape for a decline
 
 routes:
   - path: /payment/purchase
@@ -21,10 +29,22 @@ routes:
   - path: /subscription
 
   # A usage event is one per caller, meter and key, for ever, whatever else its body says.
-  - path: /subscription/usage
+  - &usage
+    path: /subscription/usage
     required: false
     format: any
     namespace: body:meterCode
     compare: none
     ttl: never
     replay_merge: {duplicate: true}
+
+  - path: /v1/payment/purchase
+  - path: /v1/payment/authorization
+  - path: /v1/payment/{id}/capture
+  - path: /v1/payment/{id}/refund
+  - path: /v1/payment/{id}/cancel
+  - path: /v1/payment/{id}/cancel_or_refund
+  - path: /v1/payment/resume
+  - path: /v1/payment/refund
+  - path: /v1/subscription
+  - {<<: *usage, path: /v1/subscription/usage}

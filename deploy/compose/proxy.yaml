@@ -1,7 +1,4 @@
 # The rules for the sample backend. Addresses come from docker-compose.yml.
-# Over records that release 1 made, a start in edition 2 is refused. Take the steps in
-# CHANGELOG.md, "Moving to edition 2", which begin with `also_look_up: {edition: 2}`.
-edition: 2
 watch: true
 admin:
   tokens: {operator: "${ADMIN_TOKEN}"}

@@ -4,9 +4,6 @@ metadata:
   name: idempotency-proxy
 data:
   proxy.yaml: |
-    # Over records that release 1 made, a start in edition 2 is refused. Take the steps in
-    # CHANGELOG.md, "Moving to edition 2", which begin with `also_look_up: {edition: 2}`.
-    edition: 2
     watch: true  # an edit to the rules here reaches running pods
     drain: 5m    # if you raise it, raise terminationGracePeriodSeconds too
     upstream:

@@ -5,4 +5,4 @@ resources: [configmap.yaml, deployment.yaml, service.yaml]
 images:
   - name: idempotency-proxy
     newName: registry.example.com/idempotency-proxy
-    newTag: 2.0.0
+    newTag: 3.0.0

@@ -15,7 +15,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: migrate
-          image: registry.example.com/idempotency-proxy:2.0.0
+          image: registry.example.com/idempotency-proxy:3.0.0
           args: [migrate]
           env:
             - name: IDEMPOTENCY_PROXY_DATABASE_URL

@@ -79,7 +79,7 @@ class RecordView(View):
             can_reopen=can_reopen,
             reopened_at=row.reopened_at,
             probes=row.probes,
-            probed_at=None if row.reopened_at else row.probed_at,  # reopening sets it far ahead
+            probed_at=None if row.reopened_at else row.probed_at,  # release 2 set it far ahead
             probe_result=row.probe_result,
         )
 

@@ -18,8 +18,6 @@ _WATCH_PERIOD_S = 0.25
 _RETRY_PAUSE_S = 5
 _RELOADED = (
     "rules",
-    "edition",
-    "names_edition",
     "unmatched",
     "warnings",
     "files",

@@ -56,13 +56,6 @@ def serve(start: Start) -> None:
                 "proxies that serve the same callers need one database.url",
                 data_dir=str(data_dir or embedded.default_data_dir()),
             )
-        if not settings.names_edition:
-            log.warning(
-                "no edition is set, so the defaults of edition 1 apply, which can charge twice on "
-                "ordinary stacks",
-                cure="`idempotency-proxy doctor` lists the steps to edition 2. To stay, and "
-                "silence this, set `edition: 1`.",
-            )
         log_warnings(settings)
         open_files.warn_if_short(settings)
         uvloop.run(_Service(start, source, settings).run(url, traffic, admin))

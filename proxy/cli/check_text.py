@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from typing import Any
 
 from proxy.config.document import Text
 from proxy.config.layers import Layer, Stack
 from proxy.config.loader import Traced
+from proxy.config.probes import ProbeFields
 from proxy.config.routes import RuleFields
 from proxy.config.values import BUILT_IN_PLACEHOLDERS
 from proxy.core.routes import match, match_lookup
@@ -24,10 +24,7 @@ Row = tuple[str, str, str]
 
 
 def summary(traced: Traced) -> Iterator[str]:
-    yield (
-        f"The configuration is valid. It follows edition {traced.settings.edition}. "
-        "Its routes, in the order in which they are tried:"
-    )
+    yield "The configuration is valid. Its routes, in the order in which they are tried:"
     yield from _table(
         [
             (",".join(sorted(rule.methods)), _path_of(stack), rule.mode)
@@ -93,28 +90,20 @@ def _rows(stack: Stack, rule: Rule) -> Iterator[Row]:
                 _row(layer, name, member, remembered=rule.remember)
                 for member in layer.written[name]
             )
-            yield from _implied(stack, rule, name, layer.written[name])
+            if name == "probe":
+                yield from _probe_defaults(rule, layer.written[name])
         elif name == "outcomes" and isinstance(entries := layer.written[name], list) and entries:
             yield from (_row(layer, name, number) for number in range(len(entries)))
         else:
             yield _row(layer, name)
 
 
-def _implied(stack: Stack, rule: Rule, section: str, written: dict[str, Any]) -> Iterator[Row]:
-    """What an edition decides inside a section."""
-    if section == "probe":
-        for name, default in stack.edition.probe.items():
-            if name not in written and getattr(rule.probe, name) == default:
-                yield f"probe.{name}", _spelled(default), str(stack.edition)
-    elif section == "also_look_up" and "edition" in written:
-        other, source = rule.also_look_up, f"as in edition {_spelled(written['edition'])}"
-        if other is None:
-            yield section, "nothing: it finds the same records", source
-            return
-        for name in (each.name for each in fields(other) if each.name not in written):
-            if (value := getattr(other, name)) != getattr(rule.keying, name):
-                shown = list(map(str, value)) if isinstance(value, tuple) else value
-                yield f"{section}.{name}", _spelled(shown), source
+def _probe_defaults(rule: Rule, written: dict[str, Any]) -> Iterator[Row]:
+    """The defaults that keep a probe from freeing a paid key are worth showing."""
+    for name in ("host", "control"):
+        default = ProbeFields.model_fields[name].default
+        if name not in written and getattr(rule.probe, name) == default:
+            yield f"probe.{name}", _spelled(default), "built-in default"
 
 
 def _row(layer: Layer, *field: str | int, remembered: Iterable[str] = ()) -> Row:

@@ -17,7 +17,7 @@ from proxy.cli.options import (
     PresetOption,
     UpstreamOption,
 )
-from proxy.config import Settings, load
+from proxy.config import load
 from proxy.config.faults import printable
 from proxy.doctor import Finding, examine
 from proxy.doctor.findings import counted
@@ -56,11 +56,8 @@ def doctor(
     logs.configure("text", "error")
     findings: list[Finding] = []
 
-    def load_in(number: int) -> Settings:
-        return load(config, {**flags, "edition": number})
-
     async def collect() -> None:
-        async for finding in examine(settings, scan_seconds, load_in):
+        async for finding in examine(settings, scan_seconds):
             if finding.check in (accept or ()) and finding.level != "ok":
                 finding = finding._replace(level="note")
             findings.append(finding)

@@ -12,9 +12,8 @@ ConfigOption = Annotated[
 UpstreamOption = Annotated[
     str | None, typer.Option("--upstream", metavar="URL", help="The backend's address.")
 ]
-EditionOption = Annotated[
-    str | None, typer.Option("--edition", metavar="N", help="Which defaults apply: 1 or 2.")
-]
+# It has no effect, but scripts that were written for release 2 pass `--edition 2`.
+EditionOption = Annotated[str | None, typer.Option("--edition", hidden=True)]
 PresetOption = Annotated[
     str | None, typer.Option("--preset", metavar="NAME", help="A provider's rules.")
 ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from proxy.config.faults import Fault, one_of
 from proxy.config.layers import Stack
-from proxy.config.placeholders import doubtful_headers, probe_faults
+from proxy.config.placeholders import probe_faults
 from proxy.config.rulebook import FALLBACK_NAME, Rulebook
 from proxy.core.routes import PatternIndex
 from proxy.core.rules import Rule
@@ -53,8 +53,6 @@ def warnings_about(book: Rulebook) -> Iterator[Fault]:
             layer = stack.origin("store_statuses") or stack.route
             message = "no success is stored, so its retry is forwarded again; add 2xx"
             yield layer.fault(message, "store_statuses")
-        for message in doubtful_headers(stack, rule):
-            yield _fault(stack, "probe", message)
 
 
 def _in_use(book: Rulebook) -> Iterator[tuple[Stack, Rule]]:

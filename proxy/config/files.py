@@ -6,11 +6,11 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.document import Document, Text, from_variable
-from proxy.config.editions import LATEST
 from proxy.config.faults import MAX_FAULTS_SHOWN, Location, did_you_mean, one_of
 from proxy.config.fields import Many, Section, chosen, optional, parsed, setting
 from proxy.config.routes import Route, RuleFields
 from proxy.config.settings import Service
+from proxy.shipped import PRESETS
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -18,7 +18,20 @@ M = TypeVar("M", bound=BaseModel)
 _SECRET = {"url", "tokens", "keys", "headers", "probe", "authorize", "key_file", "cert_file"}
 _SECRET |= {"jwt", "notify"}
 
-_PRESETS = sorted(LATEST.presets())
+PRESET_FILES = {path.stem: path for path in PRESETS.glob("*.yaml")}
+_PRESETS = sorted(PRESET_FILES)
+
+_NO_EDITIONS = (
+    "there is now one set of defaults, so delete this line, flag or variable. "
+    "The 3.0.0 section of CHANGELOG.md lists what changes"
+)
+
+
+def _edition(text: str) -> int:
+    """Release 2 recommended `edition: 2`, whose defaults are now the only ones."""
+    if text.strip().lstrip("0") != "2":
+        raise ValueError(f"expected 2 or nothing; {_NO_EDITIONS}")
+    return 2
 
 
 class PresetFile(Section):
@@ -37,6 +50,9 @@ class ConfigFile(PresetFile, Service):
         str | None,
         parsed(lambda text: chosen(text, _PRESETS), one_of(_PRESETS), enum=_PRESETS),
     ] = optional("A provider's rules. Its routes come after yours, and its defaults under yours.")
+    edition: Annotated[int, parsed(_edition, "2", type="integer", const=2)] = optional(
+        "Has no effect, and may be left out. Any other value is refused."
+    )
 
 
 def validate(model: type[M], document: Document) -> M | None:
@@ -90,6 +106,8 @@ def _found(value: object, location: Location) -> str:
 
 def _unknown_field(root: type[BaseModel], location: Location) -> str:
     name, known = str(location[-1]), _names(_model_at(root, location[:-1]))
+    if location[-2:] == ("also_look_up", "edition"):
+        return _NO_EDITIONS
     if ":" in name:
         return "unknown field; expected a space after the colon"
     if not name.isprintable():

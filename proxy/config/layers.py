@@ -1,4 +1,4 @@
-"""A rule is built in layers: its route, the file's defaults, the preset's, the edition's."""
+"""A rule is built in layers: its route, the file's defaults, and the preset's defaults."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any, Self
 
 from proxy.config.document import Document
-from proxy.config.editions import Edition
 from proxy.config.faults import Fault, Location, Place
 from proxy.config.routes import Route, RuleFields
 from proxy.config.values import SERVER_ERRORS
@@ -72,7 +71,6 @@ class Stack:
     """The layers of one route, the strongest first."""
 
     layers: tuple[Layer, ...]
-    edition: Edition
     is_fallback: bool = False
 
     @property
@@ -127,7 +125,7 @@ class Stack:
             replay_merge=route.replay_merge,
             errors={code: ErrorStyle(**dict(style)) for code, style in route.errors.items()},
             remember=route.remember,
-            probe=route.probe.probe(self.edition.probe) if route.probe else None,
+            probe=route.probe.probe() if route.probe else None,
             authorize_path=route.authorize.path if route.authorize else None,
             also_look_up=also_look_up,
             doubts_server_errors=SERVER_ERRORS in route.doubt_statuses,

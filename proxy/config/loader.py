@@ -62,14 +62,10 @@ def trace(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool =
 
     warnings = dict.fromkeys(map(str, (*_loops(document, file), *warnings_about(book))))
     service = {name: getattr(file, name) for name in Service.model_fields}
-    service |= {
-        name: each for name, each in book.edition.top_level.items() if name not in document.data
-    }
     settings = Settings.model_construct(
         rules=book.rules,
         warnings=tuple(warnings),
         files=tuple(dict.fromkeys(document.files)),
-        names_edition="edition" in document.data,
         **service,
     )
     return Traced(settings, book.stacks)

@@ -27,8 +27,7 @@ def probe_faults(stack: Stack, rule: Rule) -> Iterator[str]:
         for name in names_in(template)
         if name not in known
     ]
-    if stack.edition.number > 1:
-        faults += _unknown_in_headers(stack, rule)
+    faults += _unknown_in_headers(stack, rule)
     faults += [
         f"its sql has {{{name}}} inside quotes or a comment; write it bare, since it is bound"
         for name in names_in(_SQL_TEXT.findall(probe.sql or ""))
@@ -40,11 +39,6 @@ def probe_faults(stack: Stack, rule: Rule) -> Iterator[str]:
             "or one answer would settle every payment"
         )
     yield from faults
-
-
-def doubtful_headers(stack: Stack, rule: Rule) -> list[str]:
-    """Release 1 sent a header's braces as they stood, so its files may mean them."""
-    return _unknown_in_headers(stack, rule) if rule.probe else []
 
 
 def _unknown_in_headers(stack: Stack, rule: Rule) -> list[str]:

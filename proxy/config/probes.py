@@ -1,7 +1,6 @@
 """The `probe` section of a rule."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -48,7 +47,7 @@ class ProbeFields(Section):
         [], "Headers to take from a waiting retry. The probe then runs only for one."
     )
     host: Annotated[Literal["upstream", "payment"], choice("upstream", "payment")] = setting(
-        "upstream",
+        "payment",
         "The `Host` to send, unless `headers` or `url` names one: that of `upstream.url`, or the "
         "one that the payment was forwarded with.",
     )
@@ -71,7 +70,7 @@ class ProbeFields(Section):
         "freed. If absent, a probe never frees a key.",
     )
     control: Boolean = setting(
-        False, "Free a key only if the probe has just found a payment that is known to be paid."
+        True, "Free a key only if the probe has just found a payment that is known to be paid."
     )
     rate: Annotated[int, integer(1, 10**6)] | None = setting(
         None, "The most questions in a second, for each worker."
@@ -99,10 +98,7 @@ class ProbeFields(Section):
             raise ValueError("expected each header in either headers or borrow, not both")
         return self
 
-    def probe(self, defaults: Mapping[str, Any]) -> Probe:
-        """`defaults` are the edition's."""
-        unset = {name: each for name, each in defaults.items() if name not in self.model_fields_set}
-        fields = self.model_copy(update=unset)
+    def probe(self) -> Probe:
         has_own_host = self.url or self.sql or "host" in map(str.lower, self.headers)
         return Probe(
             path=self.path or "",
@@ -113,10 +109,10 @@ class ProbeFields(Section):
             method=self.method,
             url=self.url,
             body=self.body,
-            host="upstream" if has_own_host else fields.host,
+            host="upstream" if has_own_host else self.host,
             borrow=self.borrow,
             outcomes=tuple(each.outcome(each.store_as) for each in self.outcomes),
-            control=fields.control,
+            control=self.control,
             rate=self.rate,
             database_url=self.database_url,
             sql=self.sql,

@@ -5,7 +5,6 @@ from typing import Annotated, Any, get_args
 from pydantic import field_validator
 
 from proxy.config.callers import AuthorizeFields, CorsFields, ErrorFields
-from proxy.config.editions import EditionNumber
 from proxy.config.faults import did_you_mean, one_of
 from proxy.config.fields import (
     BARE_HEADING_IS_EMPTY,
@@ -54,10 +53,6 @@ _AS_IN_THE_RULE = "In place of the rule's own."
 
 
 class LookUpFields(Section):
-    edition: EditionNumber = optional(
-        "All that this edition and its preset decide about finding a record. What the file sets "
-        "still wins."
-    )
     key: KeySelectors = optional(_AS_IN_THE_RULE)
     scope: Many[AnySelector] = optional(_AS_IN_THE_RULE)
     namespace: Many[AnySelector] = optional(_AS_IN_THE_RULE)
@@ -82,7 +77,7 @@ class RuleFields(Section):
         "any", "What a key must look like. Under the UUID formats, letter case does not count."
     )
     key_spelling: _Spelling = setting(
-        "exact", 'With `lenient`, a header with `k, k` or `"k";p=1` holds the key `k`.'
+        "lenient", 'With `lenient`, a header with `k, k` or `"k";p=1` holds the key `k`.'
     )
     max_key_length: Annotated[int, integer(1, 10**9)] = setting(255, "In characters.")
     scope: Many[AnySelector] = setting(
@@ -90,13 +85,13 @@ class RuleFields(Section):
         "What identifies the caller. Requests with none of these share one scope.",
     )
     scope_required: _ScopeRequired = setting(
-        False,
+        "with_cookies",
         "Refuse a request that has no `scope` value. `with_cookies`: only if it has a `Cookie`, "
         "and its key is not a version 4 or 7 UUID.",
     )
     namespace: Many[AnySelector] = setting([], "What divides one caller's keys.")
     unique_keys: _Unique = setting(
-        "never",
+        "uuids",
         "Which keys are unique across callers, so that one under a new credential gets "
         "`caller_changed`. `uuids`: those that contain a UUID.",
     )
@@ -120,10 +115,11 @@ class RuleFields(Section):
         "Counted, like `timeout`, from the start of the attempt; it may be the shorter.",
     )
     store_statuses: Statuses = setting(
-        ["2xx"], "Answers that are stored and replayed. One in neither list frees the key."
+        ["2xx", 302, 303],
+        "Answers that are stored and replayed. One in neither list frees the key.",
     )
     doubt_statuses: DoubtStatuses = setting(
-        [504],
+        ["server_errors"],
         "Answers that leave the outcome unknown; this list wins. `server_errors` is every 5xx but "
         "501, a 503 with `Retry-After`, and those in `store_statuses`.",
     )

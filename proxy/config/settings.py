@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from pydantic import InstanceOf, ValidationInfo, field_validator
 
 from proxy.config.admin import Admin
-from proxy.config.editions import EditionNumber
 from proxy.config.events import Notify, Retention
 from proxy.config.fields import (
     Boolean,
@@ -115,9 +114,8 @@ class Log(Section):
 
 
 class Service(Section):
-    edition: EditionNumber = setting(1, "Which defaults and presets apply. Use 2 in a new file.")
     unmatched: Annotated[Literal["pass", "guard"], choice("pass", "guard")] = setting(
-        "pass",
+        "guard",
         "`guard`: a POST or PATCH that matches no route, but has a key in a header, is guarded "
         "by `defaults`.",
     )
@@ -142,4 +140,3 @@ class Settings(Service):
     rules: tuple[InstanceOf[Rule], ...]
     warnings: tuple[str, ...]
     files: tuple[Path, ...]  # read by `${file:}` or as a `jwks_file`
-    names_edition: bool  # false if it is edition 1 for want of a choice

@@ -73,16 +73,13 @@ def may_be_anonymous(rule: Rule, sources: Sources, key: Key) -> bool:
     return not (has_session and rule.keying.scope) or bool(_IS_UNGUESSABLE(key.text.lower()))
 
 
-def remembered(rule: Rule, sources: Sources, key: Key) -> dict[str, str]:
+def remembered(rule: Rule, sources: Sources) -> dict[str, str]:
     """A value that is ambiguous, too long or not text is left out, so no probe acts on it."""
     kept = {}
     for name, selector in rule.remember.items():
         values = set(sources.values(selector))
         if len(values) == 1 and is_keepable(value := values.pop()):
             kept[name] = value
-    if key.spellings and rule.probe and "{key}" in rule.probe.path:
-        # Release 1 may probe this record during an upgrade, and looks for the spelling here.
-        kept["key"] = key.spellings[0]
     return kept
 
 

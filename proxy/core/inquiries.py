@@ -84,6 +84,7 @@ def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Inquiry:
     framing = Framing(subject.path if rule.pattern.open_ended else None, marks, host, shared)
 
     # The backend may know the key as it was sent: quoted, say, or in capitals.
+    # A record of release 1 has no origin, and keeps that spelling among its remembered values.
     sent = origin.spellings if origin else (subject.remembered.get("key", subject.key),)
     keys = list(dict.fromkeys([*sent, subject.key])) if "key" in names.all else [subject.key]
     each_way = tuple({**values, "key": key} for key in keys if key)

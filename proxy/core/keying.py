@@ -33,10 +33,10 @@ class Keying:
         return {str(each): each for each in sorted(set(self.namespace))}
 
     def stored(self, pattern: PathPattern) -> str:
-        """JSON with release 1's four members.
+        """The keying as JSON. Records bear a digest of these bytes, so they must never change.
 
-        It would overlook a fifth, and start on records that it cannot find. So what it does not
-        know is spelled as more of `scope`, which makes it refuse.
+        That is why `key_spelling` and `unique_keys`, which came later, are spelled as more of
+        `scope`, and only if they differ from what earlier records were claimed under.
         """
 
         def listed(selectors: tuple[Selector, ...]) -> list[str]:

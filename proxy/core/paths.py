@@ -88,7 +88,7 @@ class PathPattern:
     literals: tuple[str | None, ...]  # case-folded; None for a segment that has a name, or is `*`
     names: tuple[tuple[str, int], ...]  # each `{name}` with its segment's position
     open_ended: bool
-    frames: tuple[tuple[int, Frame], ...] = ()  # with their positions. Release 1 knows none
+    frames: tuple[tuple[int, Frame], ...] = ()  # with their positions
 
     @classmethod
     def parse(cls, text: str) -> Self:

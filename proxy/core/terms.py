@@ -16,7 +16,7 @@ NEVER_S = 1000 * 365 * 86400.0
 
 @dataclass(frozen=True)
 class Terms:
-    """Release 1 fails on a member that it does not know, so new facts need columns of their own."""
+    """A running proxy fails on a member that it does not know, so new facts need new columns."""
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 

@@ -1,5 +1,4 @@
 # The rules that `idempotency-proxy demo` runs with. Addresses come from its command line.
-edition: 2
 drain: 2s
 admin:
   tokens: {demo: "${DEMO_TOKEN}"}

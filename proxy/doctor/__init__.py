@@ -1,22 +1,17 @@
 """Checks of a whole installation. They change nothing, and one that fails stops no other."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from proxy.config import Settings
-from proxy.doctor import backend, database, edition, risks, third_parties
+from proxy.doctor import backend, database, risks, third_parties
 from proxy.doctor.findings import Finding, Level
 
 __all__ = ["Finding", "Level", "examine"]
 
 
-async def examine(
-    settings: Settings, scan_s: float, load_in: Callable[[int], Settings] | None = None
-) -> AsyncIterator[Finding]:
-    """`load_in` reads the same file in another edition."""
+async def examine(settings: Settings, scan_s: float) -> AsyncIterator[Finding]:
     async for finding in database.examine(settings, scan_s):
         yield finding
     yield await backend.examine(settings)
     for finding in (*await third_parties.examine(settings), *risks.examine(settings)):
-        yield finding
-    for finding in edition.examine(settings, load_in) if load_in else ():
         yield finding

@@ -30,7 +30,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     names: dict[Finding, list[str]] = defaultdict(list)
     for rule in rules:
         risks = (caller_risks.examine(rule), _keys(rule), _doubt(rule, settings.drain))
-        for finding in chain(*risks, _freeing(rule, settings.edition)):
+        for finding in chain(*risks, _freeing(rule)):
             names[finding].append(rule.name)
     for finding in sorted(names, key=lambda finding: finding.level != "warning"):
         yield finding._replace(message=f"On {listed(names[finding])}: {finding.message}")
@@ -107,10 +107,9 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
         )
 
 
-def _freeing(rule: Rule, edition: int) -> Iterator[Finding]:
-    """Edition 1's defaults have these risks, and its files must go on passing --strict."""
+def _freeing(rule: Rule) -> Iterator[Finding]:
     frees = any(_frees(rule, status) for status in (500, 502, 503))
-    if edition > 1 and frees and rule.terms.on_doubt != "retry":
+    if frees and rule.terms.on_doubt != "retry":
         yield warning(
             "5xx-frees-key",
             "a 5xx frees the key. If the backend, or a gateway before it, answers one after "
@@ -118,7 +117,7 @@ def _freeing(rule: Rule, edition: int) -> Iterator[Finding]:
             "Set doubt_statuses: [server_errors], unless a 5xx always means no charge.",
         )
     if (probe := rule.probe) and probe.absent_after_s is not None and not probe.control:
-        yield (warning if edition > 1 else note)(
+        yield warning(
             "probe-control",
             "the probe frees a key on `not found` with no control, so a wrong path, host or token "
             "would free paid keys.",

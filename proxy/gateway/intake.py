@@ -91,7 +91,7 @@ class Intake:
             self._check_anonymous(rule, sources, key)
         if rule.jwt or rule.authorize_path:
             sources = await self._vouched(caller, rule, sources, trace)
-        remembered = identity.remembered(rule, sources, key) if rule.remember or rule.probe else {}
+        remembered = identity.remembered(rule, sources) if rule.remember else {}
         who, fingerprint = identity.identify(rule, sources, key), fingerprint_of(request, examined)
         return Call(rule, request, who, fingerprint, remembered, ticket, trace)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.config import ConfigError, load
-from proxy.config.editions import LATEST
 from proxy.config.faults import printable
 from proxy.config.loader import trace
 from proxy.onboarding import drafts
@@ -47,7 +46,7 @@ class Starter(NamedTuple):
 
 def starter(upstream: str, preset: str | None, openapi: Path | None) -> Starter:
     """Raises SetupError."""
-    basis = trace(None, {"upstream": upstream, "preset": preset, "edition": LATEST.number})
+    basis = trace(None, {"upstream": upstream, "preset": preset})
     draft, title = drafts.without_description(preset is not None), ""
     if openapi:
         description = Description(openapi)
@@ -79,10 +78,9 @@ def _lines(
         yield "#\n# What init could not tell:"
     for note in notes:
         yield textwrap.fill(note, 100, initial_indent="# - ", subsequent_indent="#   ")
-    yield f"\nedition: {LATEST.number}"
     if preset:
         name = spelled(preset.strip().lower())
-        yield f"preset: {name}  # its routes come after yours, and its defaults under yours"
+        yield f"\npreset: {name}  # its routes come after yours, and its defaults under yours"
     yield f"\nupstream:\n  url: {spelled(upstream)}"
     if upstream.startswith("https:"):
         yield "  # host: rewrite  # if the backend answers only to its own name"

@@ -88,7 +88,7 @@ async def test_the_rules_are_shown_without_their_secrets(desk):
         "errors": {"key_missing": {"headers": {"X-Note": "secret-4"}}},
     }
     desk.reload(routes=[route])
-    [rule] = (await desk.get("rules"))["rules"]
+    rule, _ = (await desk.get("rules"))["rules"]
     assert "secret" not in json.dumps(rule)
     assert (rule["has_probe"], rule["absent_after_seconds"]) == (True, 60)
     assert (rule["store_statuses"], rule["ttl_seconds"]) == (["2xx", "303"], None)

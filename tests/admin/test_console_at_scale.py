@@ -157,7 +157,7 @@ async def test_single_sign_on_asks_for_no_token_and_a_reader_gets_no_buttons(pag
         "probe": {"path": "/payments/{key}", "absent_after": "10m"},
     }
     trial = {"name": "trial", "path": "/payouts", "mode": "shadow"}
-    desk.reload(edition=2, admin={"jwt": sign_on({"jwks_file": str(keys)})}, routes=[route, trial])
+    desk.reload(admin={"jwt": sign_on({"jwks_file": str(keys)})}, routes=[route, trial])
     await desk.put("lost", remembered={"order": "A-17"})
     await desk.put("seen", "completed", route="trial")
     await desk.sql(

@@ -6,8 +6,7 @@ from tests.rig import answer, eventually, reset
 
 
 async def test_a_shadow_route_counts_every_kind_of_duplicate(start, backend):
-    proxy = await start(edition=2, defaults={"mode": "shadow"})
-    assert not proxy.logged("edition")
+    proxy = await start(defaults={"mode": "shadow"})
     backend.script(reset, reset, answer(500))
     keys = [str(uuid.uuid4()) for _ in range(10)]
 

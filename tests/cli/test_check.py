@@ -49,6 +49,7 @@ def test_it_lists_routes_and_warnings(run):
         ["POST", "/v1/payments/{id}/refund", "enforce"],
         ["POST", "/v1/payments/7/refund", "enforce"],
         ["POST", "/v1/**", "enforce"],
+        ["PATCH,POST", "unmatched, with a key", "enforce"],
     ]
     assert re.fullmatch(r"warning: rules.yaml:13: .* hidden .* rules.yaml:7\n", result.stderr)
 
@@ -92,14 +93,13 @@ def test_half_a_request_is_a_usage_error(run, arguments):
     assert run("--config", "rules.yaml", *arguments).exit_code == 2
 
 
-def test_it_explains_an_edition_and_shows_no_secret(run, write, tmp_path):
+def test_it_explains_the_defaults_and_shows_no_secret(run, write, tmp_path):
     (tmp_path / "secret").write_text("hunter2")
     file = write("""\
-        edition: 2
         upstream: {url: "http://127.0.0.1:9000"}
         preset: stripe
         defaults:
-          also_look_up: {edition: 1}
+          also_look_up: {namespace: header:X-Shop}
           jwt: {secret: hunter2, issuer: "${file:secret}"}
         routes:
           - path: /pay
@@ -112,10 +112,10 @@ def test_it_explains_an_edition_and_shows_no_secret(run, write, tmp_path):
     results = [run("-c", "rules.yaml", "POST", path) for path in ("/pay", "/refund", "/other")]
     assert not any("hunter2" in result.output for result in results)
     for row in (
-        ["unique_keys", "uuids", "edition 2"],
-        ["probe.control", "true", "edition 2"],
-        ["probe.body", "(not shown) with {key}", "route, rules.yaml:10"],
-        ["also_look_up.namespace", "[header:stripe-account]", "as in edition 1"],
+        ["unique_keys", "uuids", "built-in default"],
+        ["probe.control", "true", "built-in default"],
+        ["probe.body", "(not shown) with {key}", "route, rules.yaml:9"],
+        ["also_look_up.namespace", "header:X-Shop", "defaults, rules.yaml:4"],
         ["wait", "10s", "defaults, preset stripe, line 10"],
     ):
         assert row in rows(results[0])

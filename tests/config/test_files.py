@@ -26,7 +26,7 @@ SECRET = "hunter2-hunter2-hunter2"
     ],
 )
 def test_files_as_people_save_them(loaded, content):
-    [rule] = loaded(content).rules
+    rule, _ = loaded(content).rules
     assert (rule.name, rule.pattern.text, rule.terms.ttl_s) == ("cobrança", "/pay", 5)
 
 

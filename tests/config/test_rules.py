@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.config.editions import EDITIONS
+from proxy.config.files import PRESET_FILES
 from proxy.core.routes import match
 from proxy.core.rules import ErrorStyle, Probe
 from proxy.core.terms import NEVER_S, Terms
@@ -15,7 +15,7 @@ def names(selectors):
 
 
 def test_built_in_defaults(loaded):
-    [rule] = loaded("routes: [{path: /pay}]").rules
+    rule, _ = loaded("routes: [{path: /pay}]").rules
     assert (rule.name, rule.mode, rule.methods, rule.required) == (
         "/pay",
         "enforce",
@@ -35,11 +35,12 @@ def test_built_in_defaults(loaded):
         255,
         "any",
     )
-    assert (rule.store_statuses, rule.doubt_statuses) == (set(range(200, 300)), {504})
+    assert rule.store_statuses == {*range(200, 300), 302, 303}
+    assert (rule.doubt_statuses, rule.doubts_server_errors) == (set(), True)
 
 
 def test_every_field(loaded):
-    [rule] = loaded("""
+    rule, _ = loaded("""
         routes:
           name: 2024
           path: /shops/{shop}/pay
@@ -81,7 +82,9 @@ def test_every_field(loaded):
         '{"a": true, "b": "true", "c": [1, 0.5, null], "d": {"e": "2024-01-01", "f": "off"}}'
     )
     assert rule.errors == {"in_progress": ErrorStyle(429, "7", "busy", {"X-Retry": "false"})}
-    assert rule.probe == Probe("/find?o={order}", {"X-V": "1.10"}, "0", 200, 0)
+    assert rule.probe == Probe(
+        "/find?o={order}", {"X-V": "1.10"}, "0", 200, 0, host="payment", control=True
+    )
     assert (str(rule.remember["order"]), rule.authorize_path) == ("body:reference", "/whoami")
 
 
@@ -92,12 +95,12 @@ def test_with_no_routes_every_keyed_post_and_patch_is_guarded(loaded, text):
 
 
 def test_defaults_apply_with_no_routes(loaded):
-    [rule] = loaded("defaults: {required: true, methods: put}").rules
+    rule, _ = loaded("defaults: {required: true, methods: put}").rules
     assert (rule.required, rule.methods) == (True, {"PUT"})
 
 
 def test_a_route_beats_your_defaults_which_beat_the_presets(loaded):
-    mine, purchase, *_, usage = loaded("""
+    mine, purchase, *_, usage, _ = loaded("""
         preset: therius
         defaults: {ttl: 1h}
         routes: [{path: /mine, ttl: 2h}]
@@ -107,7 +110,7 @@ def test_a_route_beats_your_defaults_which_beat_the_presets(loaded):
 
 
 def test_errors_merge_by_code(loaded):
-    mine, _ = loaded("""
+    mine, *_ = loaded("""
         preset: spolly
         defaults: {errors: {key_missing: {code: mine}}}
         routes: [{path: /pay, errors: {key_reused: {status: 409}}}]
@@ -121,17 +124,16 @@ def test_errors_merge_by_code(loaded):
 
 def test_a_route_can_opt_out_of_defaults(loaded):
     off, plain = loaded("""
+        unmatched: pass
         defaults: {probe: {path: "/find/{key}"}, namespace: path:shop}
         routes: [{path: /health, mode: off}, {path: "/{shop}", probe: null}]
     """).rules
     assert (off.mode, plain.probe) == ("off", None)
 
 
-@pytest.mark.parametrize(
-    ("edition", "name"), [(n, name) for n, each in EDITIONS.items() for name in each.presets()]
-)
-def test_each_preset_loads_with_no_warning(loaded, edition, name):
-    settings = loaded(f"edition: {edition}\npreset: {name}")
+@pytest.mark.parametrize("name", sorted(PRESET_FILES))
+def test_each_preset_loads_with_no_warning(loaded, name):
+    settings = loaded(f"preset: {name}")
     assert settings.warnings == ()
     for rule in settings.rules:
         path = rule.pattern.shape.replace("*", "x")
@@ -198,7 +200,9 @@ def test_a_path_that_would_match_nothing_is_refused(refused, path):
 
 
 def test_a_default_that_does_not_suit_a_route_names_both(refused):
-    said = refused("defaults: {scope: path:shop}\nroutes:\n- path: /{shop}\n- path: /pay")
+    said = refused(
+        "defaults: {scope: path:shop}\nroutes:\n- path: /{shop}\n- path: /pay\nunmatched: pass"
+    )
     assert said.startswith("1: defaults.scope: expected path:")
     assert said.endswith("(for the route at 4)")
 

@@ -34,7 +34,7 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
               body: {by: "{key}", most: 1}
               outcomes: {text: declined, then: store, as: 402}
     """)
-    [rule], keys = settings.rules, tmp_path / "keys.json"
+    [rule, _], keys = settings.rules, tmp_path / "keys.json"
     assert rule.jwt == TokenCheck(None, keys, None, None, ("shop",), Selector("cookie", "token"))
     assert rule.cors == Cors(frozenset({"https://shop.example", "http://app:3000"}), True)
     assert rule.outcomes == (
@@ -60,7 +60,6 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
         ("jwt: {secret: a, jwks_url: 'https://id/keys'}", "exactly one of"),
         ("jwt: {secret: a, from: query:token}", "header:NAME or cookie:NAME"),
         ("jwt: {secret: a, form: header:A}", "did you mean from?"),
-        ("also_look_up: {edition: 3}", "from 1 to 2"),
         ("doubt_statuses: [server_error]", "did you mean server_errors?"),
         ("store_statuses: [server_errors]", "a class such as 2xx"),
         ("scope_required: with_cookie", "did you mean with_cookies?"),
@@ -78,7 +77,7 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
         ("lookup: '/keys/{key}', scope: path:shop", "no such name"),
         ("lookup: '/keys/{key}', also_look_up: {namespace: body:a}", "a GET has no body"),
         ("probe: {path: /find}", "one answer would settle every payment"),
-        ("probe: {path: /find, headers: {A: '{nope}'}}", "one answer would settle"),
+        ("probe: {path: /find, headers: {A: 'fixed'}}", "one answer would settle"),
         ("probe: {pick: a}", "path is missing"),
         ("probe: {path: /find, body: {a: '{key}'}}", "add method: POST"),
         ("probe: {path: /find, method: POST, body: {a: '{kye}'}}", "did you mean {key}?"),
@@ -106,22 +105,21 @@ def test_faults(refused, fields, expected):
     ],
 )
 def test_no_fault(loaded, fields):
-    assert loaded("edition: 2\n" + route(fields)).warnings == ()
+    assert loaded(route(fields)).warnings == ()
 
 
-def test_braces_that_release_1_sent_in_a_header_still_load(loaded, refused, monkeypatch):
+def test_only_an_unknown_name_typed_in_a_header_is_refused(refused, monkeypatch):
     monkeypatch.setenv("TOKEN", "a{secret}")
     text = route(
         """probe: {path: '/{key}', headers: {A: '{"a": 1}', B: '${TOKEN}', C: '{shop}'}}"""
     )
-    [warning] = loaded(text).warnings
-    assert "its headers have {shop}" in warning
-    assert warning.endswith(refused(text, {"upstream": "http://b", "edition": 2}))
+    assert "its headers have {shop}" in refused(text)
+    assert "secret" not in refused(text)
 
 
 def test_one_lookup_cannot_serve_routes_that_find_records_differently(loaded, refused):
     text = "routes:\n- {path: /a, lookup: '/k/{key}'}\n- {path: /b, lookup: '/K/{key}', %s}"
-    assert len(loaded(text % "ttl: 1h").rules) == 2
+    assert len(loaded(text % "ttl: 1h").rules) == 3  # with `unmatched`
     assert "finds records in another way" in refused(text % "scope: header:X-Shop")
 
 

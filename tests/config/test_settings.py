@@ -17,9 +17,7 @@ TOKEN = "0123456789012345"
 def test_defaults():
     settings = load(None, {"upstream": "http://backend:9000/"})
     assert settings.model_dump(exclude={"rules", "listen", "admin"}) == {
-        "edition": 1,
-        "names_edition": False,
-        "unmatched": "pass",
+        "unmatched": "guard",
         "notify": (),
         "retention": {"audit": NEVER_S, "events": 7 * 86400},
         "files": (),

@@ -20,7 +20,7 @@ def keying(scope="header:authorization", *, key="header:idempotency-key", namesp
 
 
 def rule(**fields):
-    """Edition 2's, but for how it finds records."""
+    """The defaults, but for how it finds records."""
     usual = {
         "name": "payments",
         "pattern": PathPattern.parse("/payments"),

@@ -23,7 +23,7 @@ def settings_in_image(path, variables, monkeypatch):
     for name, value in (IMAGE_VARIABLES | variables).items():
         monkeypatch.setenv(name, value)
     settings = load(path)
-    assert (settings.warnings, settings.edition) == ((), 2)
+    assert settings.warnings == ()
     return settings
 
 

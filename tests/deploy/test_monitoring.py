@@ -84,7 +84,7 @@ async def test_every_query_returns_data(start, backend, tmp_path):
         {"name": "signed", "path": "/signed", "jwt": {"jwks_url": f"{backend.url}/keys"}},
     ]
     notify = [{"url": f"{backend.url}/hooks", "secret": "whsec_" + "a" * 32}]
-    proxy = await start(edition=2, routes=routes, notify=notify, workers=2)
+    proxy = await start(routes=routes, notify=notify, workers=2)
     backend.on("/probed", reset)
     backend.on("/status", answer(404))
 

@@ -16,7 +16,7 @@ SOUND = {
 
 
 def examine(folder, *routes):
-    return Findings(risks.examine(settings_from(folder, routes=routes)))
+    return Findings(risks.examine(settings_from(folder, routes=routes, unmatched="pass")))
 
 
 @pytest.mark.parametrize(
@@ -32,23 +32,32 @@ def examine(folder, *routes):
         ({"ttl": "5m"}, "short-ttl", ""),
         ({"ttl": "5s", "on_doubt": "expire", "probe": None}, "", "on-doubt-expire"),
         ({"on_doubt": "retry"}, "", "on-doubt-retry"),
-        ({"probe": None}, "no-probe", ""),
+        ({"probe": None}, "no-probe server-errors", ""),
         ({"probe": {"path": "/orders/{order}?key={key}"}}, "probe-caller", ""),
         ({"probe": {"path": "/attempts/{attempt}"}}, "", ""),
-        ({"doubt_statuses": []}, "504-frees-key", ""),
+        ({"doubt_statuses": []}, "504-frees-key 5xx-frees-key", ""),
         ({"deadline": "10m"}, "", "short-drain"),
         ({"mode": "shadow"}, "", "shadow"),
         ({"mode": "off", "scope": []}, "routes", ""),
         ({"store_statuses": [402]}, "configuration", ""),
-        ({"doubt_statuses": ["server_errors"]}, "", ""),
-        ({"doubt_statuses": ["server_errors"], "probe": None}, "no-probe server-errors", ""),
-        ({"doubt_statuses": [], "outcomes": [{"status": 504, "then": "doubt"}]}, "", ""),
+        ({"doubt_statuses": [504]}, "5xx-frees-key", ""),
+        ({"doubt_statuses": [504], "probe": None}, "no-probe 5xx-frees-key", ""),
+        (
+            {"doubt_statuses": [], "outcomes": [{"status": 504, "then": "doubt"}]},
+            "5xx-frees-key",
+            "",
+        ),
         ({"scope": "auth_body:user.id"}, "", ""),
         ({"scope": "jwt:sub", "jwt": JWT}, "", ""),
         ({"jwt": {"jwks_url": "http://id.example"}}, "jwt-audience jwks-in-the-clear", ""),
         ({"unique_keys": "always"}, "unique-keys", ""),
         ({"unique_keys": "uuids", "key": "body:order"}, "", "unique-keys"),
-        ({"probe": {"path": "/a/{attempt}", "absent_after": "10m"}}, "", "probe-control"),
+        ({"probe": {"path": "/a/{attempt}", "absent_after": "10m"}}, "", ""),
+        (
+            {"probe": {"path": "/a/{attempt}", "absent_after": "10m", "control": False}},
+            "probe-control",
+            "",
+        ),
         ({"probe": {"path": "/o/{order}", "headers": {"X-Account": "{account}"}}}, "", ""),
         ({"probe": {"path": "/o/{order}", "method": "POST", "body": ["{account}"]}}, "", ""),
         ({"probe": {"path": "/o/{order}", "borrow": ["Authorization"]}}, "", ""),
@@ -68,9 +77,9 @@ def test_routes_with_one_risk_share_a_finding(tmp_path):
     assert "/r9 and 2 more:" in findings["no-probe"].message
 
 
-def test_statuses_that_free_a_key_are_named_in_edition_2(tmp_path):
+def test_statuses_that_free_a_key_are_named(tmp_path):
     def warnings(**fields):
-        return Findings(risks.examine(settings_from(tmp_path, edition=2, **fields))).at("warning")
+        return Findings(risks.examine(settings_from(tmp_path, **fields))).at("warning")
 
     assert warnings(routes=[SOUND]) == set()
     assert "5xx-frees-key" in warnings(preset="therius")

@@ -24,7 +24,6 @@ def parse():
     add("--workers", type=int, default=1, help="of each proxy; default: %(default)s")
     add("--rate", type=int, default=500, help="payments a second, at most; default: %(default)s")
     add("--burst", type=int, default=16, help="payments that start together; default: %(default)s")
-    add("--edition", type=int, choices=(1, 2), default=2, help="default: %(default)s")
     add("--citus", action="store_true", help="on a Citus cluster, with its own faults")
     add("--wrong-probe", action="store_true", help="a probe whose path finds no payment at all")
     add("--no-probes", action="store_true", help="leave doubt unsettled, and report its share")

@@ -11,7 +11,7 @@ from tests.drill.timing import CALLER_TIMEOUT_S, PATIENCE_S
 from tests.rig import Connection
 
 HABITS = {"retries": 75, "walks away": 15, "clicks twice": 7, "hangs up": 3}
-# With a UUID key, in edition 2. Told `caller_changed`, these send their other token.
+# With a UUID key. Told `caller_changed`, these send their other token.
 TOKEN_HABITS = {"refreshes its token": 10, "races two tokens": 5}
 _PLAIN_KEYS = 0.2  # the share of keys that are not UUIDs
 _SHOPS = 4
@@ -37,9 +37,9 @@ class Payment:
 
 
 class Callers:
-    def __init__(self, ports, seed, *, probes, refreshes):
+    def __init__(self, ports, seed, *, probes):
         self.payments = []
-        self._ports, self._probes, self._refreshes = ports, probes, refreshes
+        self._ports, self._probes = ports, probes
         self._idle = [[] for _ in ports]
         self._habits = random.Random(f"habits {seed}")
         self._random = random.Random(f"callers {seed}")
@@ -48,7 +48,7 @@ class Callers:
         chance, number = self._habits, len(self.payments) + 1
         is_plain = chance.random() < _PLAIN_KEYS
         key = f"order-{number}" if is_plain else str(uuid.UUID(int=chance.getrandbits(128)))
-        habits = HABITS | TOKEN_HABITS if self._refreshes and not is_plain else HABITS
+        habits = HABITS if is_plain else HABITS | TOKEN_HABITS
         [habit] = chance.choices(list(habits), list(habits.values()))
         token = f"Bearer shop-{number % _SHOPS}"
         tokens = (token, f"{token}-refreshed") if habit in TOKEN_HABITS else (token,)

@@ -51,9 +51,7 @@ class Drill:
     def __init__(self, stage, options):
         self.stage, self.options = stage, options
         self.callers = stage.callers
-        kinds = faults.kinds_for(
-            options.edition, citus=options.citus, unprotected=options.unprotected
-        )
+        kinds = faults.kinds_for(citus=options.citus, unprotected=options.unprotected)
         self.faults = faults.plan(options.faults, options.seed, kinds)
         self.complaints = []
         self.phase = "paying"

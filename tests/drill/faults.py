@@ -165,7 +165,6 @@ class Kind(NamedTuple):
     place: str
     run: Callable
     needs_records: bool = False  # a plain forwarder sends no statement to trap
-    edition: int = 1  # the first whose defaults survive it
 
 
 _ANYWHERE = (
@@ -176,7 +175,7 @@ _ANYWHERE = (
     Kind("database link frozen", 7, "proxy", on_a_proxy(freeze("to_database"))),
     Kind("log not read", 4, "proxy", on_a_proxy(stop_reading_the_log)),
     Kind("burst of overload", 5, "proxy", stampede),
-    Kind("scope changed", 6, "proxy", on_a_proxy(swap_scopes), True, edition=2),
+    Kind("scope changed", 6, "proxy", on_a_proxy(swap_scopes), True),
     Kind("backend link cut", 6, "proxy", on_a_proxy(cut("to_bank"))),
     Kind("backend link frozen", 6, "proxy", on_a_proxy(freeze("to_bank"))),
     Kind("backend refuses", 4, "bank", at_the_bank(Bank.refuse)),
@@ -184,8 +183,8 @@ _ANYWHERE = (
     Kind("backend resets after charging", 4, "bank", at_the_bank(Bank.reset_after_charging)),
     Kind("backend sends half an answer", 4, "bank", at_the_bank(Bank.answer_half)),
     Kind("backend charges, then answers 504", 4, "bank", fails_with(504)),
-    Kind("backend charges, then answers 500", 4, "bank", fails_with(500), edition=2),
-    Kind("backend charges, then answers 503", 4, "bank", fails_with(503), edition=2),
+    Kind("backend charges, then answers 500", 4, "bank", fails_with(500)),
+    Kind("backend charges, then answers 503", 4, "bank", fails_with(503)),
     Kind(
         "backend charges after the deadline", 4, "bank", at_the_bank(Bank.charge_after_the_deadline)
     ),
@@ -220,9 +219,9 @@ class Fault:
     hit: int = 0  # payments in flight when it struck
 
 
-def kinds_for(edition, *, citus=False, unprotected=False):
+def kinds_for(*, citus=False, unprotected=False):
     kinds = _ANYWHERE + (_ON_CITUS if citus else _ON_POSTGRES)
-    return [k for k in kinds if k.edition <= edition and not (unprotected and k.needs_records)]
+    return [k for k in kinds if not (unprotected and k.needs_records)]
 
 
 def plan(count, seed, usable):

@@ -150,9 +150,7 @@ async def set_up(options):
             nodes.append(Node(number, proxy, to_database, to_bank))
         await asyncio.gather(*(node.proxy.start() for node in nodes))
         ports = [node.proxy.port for node in nodes]
-        callers = Callers(
-            ports, options.seed, probes=options.settles, refreshes=options.edition > 1
-        )
+        callers = Callers(ports, options.seed, probes=options.settles)
         cleanup.callback(callers.close)
         yield Stage(postgres, bank, shop, nodes, callers)
 
@@ -163,16 +161,15 @@ def _configuration(options, shop):
         "mode": "off" if options.unprotected else "enforce",
         "timeout": _duration(timing.TIMEOUT_S),
         "deadline": _duration(timing.DEADLINE_S),
+        "scope": "header:Authorization",
+        "also_look_up": {"scope": "header:X-Session"},  # the first step of a change of scope
     }
-    if options.edition > 1:  # the first step of a change of scope
-        route |= {"scope": "header:Authorization", "also_look_up": {"scope": "header:X-Session"}}
     if options.probes:
         path = "/statuses/{key}" if options.wrong_probe else "/status/{key}"
         absent_after = _duration(timing.ABSENT_AFTER_S)
         route["probe"] = {"path": path, "status": 201, "absent_after": absent_after}
     return {
         "workers": options.workers,
-        "edition": options.edition,
         "limits": {"in_flight": 256},  # so that a burst is shed
         "notify": [{"url": f"http://127.0.0.1:{shop.port}/events", "secret": SECRET}],
         "database": {

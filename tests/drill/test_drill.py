@@ -11,7 +11,7 @@ from tests.drill import judge
 from tests.drill.callers import Answer, Payment
 from tests.drill.faults import kinds_for
 
-KINDS = kinds_for(2)
+KINDS = kinds_for()
 
 
 async def drill(*options):
@@ -40,10 +40,8 @@ async def test_every_kind_of_fault_leaves_each_payment_charged_once_and_settled(
 
 
 async def test_a_forwarder_with_no_protection_fails_the_drill():
-    kinds = len(kinds_for(1, unprotected=True))
-    status, rows = await drill(
-        "--payments", 100 * kinds, "--faults", kinds, "--unprotected", "--edition", 1
-    )
+    kinds = len(kinds_for(unprotected=True))
+    status, rows = await drill("--payments", 100 * kinds, "--faults", kinds, "--unprotected")
     assert status == 1
     assert rows["faults"] == kinds
     assert rows[judge.CHARGED_TWICE] >= rows["charged twice by a plain retry"] > 0

@@ -128,9 +128,7 @@ def key(data):
             valid = rules.key_in(keying, sources)
             assert valid.text and "\0" not in valid.text
             assert len(identity.identify(rule, sources, valid).id) == 32
-            assert json.dumps(
-                identity.remembered(rule, sources, valid), ensure_ascii=False
-            ).encode()
+            assert json.dumps(identity.remembered(rule, sources), ensure_ascii=False).encode()
             assert read_origin(stored_origin(rule, value, valid.spellings))
 
 

@@ -1,4 +1,4 @@
-"""Edition 2 as callers meet it, and what a rule can add to the proxy's own answers."""
+"""The defaults as callers meet them, and what a rule can add to the proxy's own answers."""
 
 import asyncio
 import gzip
@@ -10,8 +10,8 @@ from tests.rig.support import send_reset
 SHOP, MOBILE = "https://shop.example", "https://m.shop.example"
 
 
-async def test_edition_2_charges_once_with_no_tuning(start, backend):
-    proxy = await start(edition=2)
+async def test_the_defaults_charge_once_with_no_tuning(start, backend):
+    proxy = await start()
     for status, retry in ((500, 409), (503, 409), (303, 303), (400, 201)):
         backend.script(answer(status))
         replies = [await proxy.pay(f"k{status}") for _ in range(2)]
@@ -62,7 +62,7 @@ async def test_a_page_reads_errors_replays_and_the_state_of_its_key(start, backe
         "error_body": {"error": "{detail}", "why": {"code": "x-{code}", "http": "{status}"}},
         "lookup": "/keys/{key}",
     }
-    proxy = await start(edition=2, routes=[route], limits={"header": "1MiB"})
+    proxy = await start(routes=[route], limits={"header": "1MiB"})
     key = str(uuid.uuid4())
     own = {"Access-Control-Allow-Origin": SHOP, "Access-Control-Expose-Headers": "X-Id", "Age": "9"}
     backend.script(answer(201, b"receipt", {**own, "Vary": "Accept"}), reset)

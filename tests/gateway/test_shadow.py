@@ -113,7 +113,7 @@ async def test_past_a_limit_it_streams_uncounted(start, backend, database_url):
 async def test_it_counts_retries_after_an_unknown_outcome_or_a_new_token(
     start, backend, database_url
 ):
-    proxy, key = await start(edition=2, defaults=SHADOW), str(uuid.uuid4())
+    proxy, key = await start(defaults=SHADOW), str(uuid.uuid4())
     backend.script(reset, answer(500), answer(400))
     for each in ("lost", "failed", "refused"):
         await proxy.pay(each)

@@ -10,7 +10,7 @@ from fastapi.security import APIKeyCookie
 from pydantic import BaseModel
 
 from proxy.config import load
-from proxy.config.editions import LATEST
+from proxy.config.files import PRESET_FILES
 from proxy.core.routes import match
 from proxy.onboarding import descriptions
 from proxy.onboarding.inputs import BadInput
@@ -42,7 +42,6 @@ class Written:
         self.text, notes = starter(upstream, preset, source)
         (folder / "proxy.yaml").write_text(self.text)
         self.settings, self.notes = load(folder / "proxy.yaml"), " ".join(notes)
-        assert self.settings.edition == 2
         assert not self.settings.warnings  # such as a route that another hides
 
     def rule(self, path, method="POST"):
@@ -57,7 +56,7 @@ class Written:
         return set(map(str, self.rule(path).keying.scope))
 
 
-@pytest.mark.parametrize("preset", [None, *LATEST.presets()])
+@pytest.mark.parametrize("preset", [None, *sorted(PRESET_FILES)])
 def test_it_passes_check_with_any_preset(tmp_path, preset):
     assert "enforce" in {rule.mode for rule in Written(tmp_path, preset=preset).settings.rules}
     written = Written(tmp_path, api({"/own/pay": KEYED}), preset)

@@ -30,7 +30,7 @@ NEW_TOKEN = ("Authorization", "Bearer second")
 @pytest.fixture
 def files(tmp_path, backend):
     def write(route, sample=SAMPLE, **more):
-        fields = {"edition": 2, "upstream": {"url": backend.url}, **more}
+        fields = {"upstream": {"url": backend.url}, **more}
         fields["routes"] = [{"path": "/pay", **route}]
         (tmp_path / "proxy.yaml").write_text(yaml.safe_dump(fields))
         (tmp_path / "payment.http").write_text(sample)

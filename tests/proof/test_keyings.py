@@ -131,7 +131,7 @@ UNIQUE = keying(unique_keys="uuids")
 CHANGES = {
     "a scope": ("order-1", keying(), keying("header:x-shop")),
     "a unique key's scope": (UUID, UNIQUE, keying("header:x-shop", unique_keys="uuids")),
-    "the edition": (UUID, keying(), UNIQUE),
+    "unique_keys": (UUID, keying(), UNIQUE),
 }
 
 

@@ -58,7 +58,6 @@ class Proxy:
         self.command, self.flags, self.env = command, list(flags), env
         self.process = None
         self.config = {
-            "edition": 2 if command == COMMAND else None,
             "listen": f"127.0.0.1:{self.port}",
             "admin": {"listen": f"127.0.0.1:{self.admin_port}", "tokens": {"alice": TOKEN}},
             "upstream": {"url": upstream_url},

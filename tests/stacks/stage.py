@@ -76,11 +76,11 @@ class Stage:
         )
 
     async def proxy(self, backend, recipe=None):
-        """With no recipe, its only rule is `edition: 2`."""
+        """With no recipe, it has only the defaults."""
         name = json.dumps([backend.url, recipe])
         if name not in self._started:
             database_url = await self._enter(rig.fresh_database(self._server_url))
-            fields = {"edition": 2, "routes": None, **(recipe or {})}
+            fields = {"routes": None, **(recipe or {})}
             self._started[name] = await self._enter(rig.Proxy(backend.url, database_url, **fields))
         return self._started[name]
 

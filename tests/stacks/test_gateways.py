@@ -108,7 +108,7 @@ async def test_the_503s_of_envoy_behind(start, backend):
         return await proxy.pay(key)
 
     reset = b"upstream connect error or disconnect/reset before headers. reset reason: connection termination"  # noqa: E501
-    proxy = await start(edition=2)
+    proxy = await start()
     assert (await retry_after(reset)).code == "outcome_unknown"
     assert (await retry_after(b"no healthy upstream")).code == "outcome_unknown"
 

@@ -14,7 +14,7 @@ def verify(ledger, tmp_path):
     """In the sample, ORDER is new for each payment. Gives each guarded case's last reply."""
 
     async def verify(backend, recipe, sample, other_credential=None):
-        order, rules = new_order(), {"edition": 2, "upstream": {"url": backend.url}, **recipe}
+        order, rules = new_order(), {"upstream": {"url": backend.url}, **recipe}
         (config := tmp_path / "proxy.yaml").write_text(json.dumps(rules))
         (request := tmp_path / "pay.http").write_text(sample.replace("ORDER", order + "-{{key}}"))
         options = ["--config", config, "--request", request, "--yes", "--json"]

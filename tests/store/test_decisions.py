@@ -14,7 +14,6 @@ from tests.rig import sql
 from tests.store.support import ANSWER, new_claim, success
 
 URL = "http://receiver.invalid"
-AS_RELEASE_1 = "UPDATE idempotency_records SET completed_by = NULL"
 
 
 def by(claim, actor="ada", **fields):
@@ -58,7 +57,6 @@ def told(store):
 async def test_a_reopened_record_holds_and_is_left_to_a_person(store, database_url, on_doubt):
     claim = await in_doubt(store, "k", on_doubt=on_doubt)
     assert await store.complete(by(claim), ANSWER, 60)
-    await sql(database_url, AS_RELEASE_1)
     assert await store.reopenable([claim.id]) == {(claim.id, claim.attempt)}
     assert await store.reopen(by(claim))
     assert not await store.reopen(by(claim))
@@ -153,7 +151,7 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
         change = "UPDATE idempotency_records SET expires_at = now() WHERE id = $1"
         return sql(database_url, change, claim.id)
 
-    def release_as_release_1(claim):
+    def release_unaware_of_the_announcement(claim):
         statement = """WITH gone AS (DELETE FROM idempotency_records WHERE id = $1 RETURNING *)
             INSERT INTO idempotency_audit
             SELECT id, attempt, now(), attempt, 'eve', 'release', key, route, '' FROM gone"""
@@ -170,7 +168,7 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
     assert await after("refused", refuse) == ["release", "proxy"]
     assert await after("retried", take_over, on_doubt="retry") == ["retry", "proxy"]
     assert await after("expired", expire) == ["expire", "proxy"]
-    assert await after("older", release_as_release_1) == ["release", "eve"]
+    assert await after("raced", release_unaware_of_the_announcement) == ["release", "eve"]
     assert await after("renewed", lambda claim: store.renew([claim])) == ["resume", "proxy"]
 
     again = "UPDATE idempotency_records SET lease_until = now() WHERE key = 'renewed'"
@@ -178,10 +176,9 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
     assert await told() == [("doubt.opened",)]
 
 
-async def test_a_completion_of_release_1_outlives_its_audit_entry(store, database_url):
+async def test_a_completion_outlives_its_audit_entry(store, database_url):
     claim = await in_doubt(store, "k")
     await store.complete(by(claim), ANSWER, 3600)
-    await sql(database_url, AS_RELEASE_1)
     await sql(database_url, "UPDATE idempotency_audit SET at = now() - interval '2h'")
     await store.erase(by(claim))
     assert await store.drop_audit(3600) == 1

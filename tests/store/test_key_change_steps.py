@@ -107,11 +107,11 @@ async def test_rules_that_give_nothing_up_read_no_record(fleet):
 
 async def test_unmatched_records_bind_a_new_route_but_a_route_may_go(fleet):
     keys = {"key": ["header:Idempotency-Key", "header:X-Request-Id"]}
-    assert await fleet.starts(keys)
-    assert await fleet.starts(keys, [PAYMENTS | NEW], edition=2)
+    assert await fleet.starts(keys, unmatched="pass")
+    assert await fleet.starts(keys, [PAYMENTS | NEW])
     await fleet.pay()
     await fleet.pay("/refunds", route=-1)
     refunds = {"path": "/refunds"}
-    assert not await fleet.starts(keys, [refunds | NEW], edition=2)
-    assert not await fleet.starts(keys | NEW, edition=2)
-    assert await fleet.starts(keys, [refunds], edition=2)
+    assert not await fleet.starts(keys, [refunds | NEW])
+    assert not await fleet.starts(keys | NEW)
+    assert await fleet.starts(keys, [refunds])

@@ -68,27 +68,19 @@ RETURNING entry;
 -- name: reopenable
 SELECT r.id, r.attempt::text
 FROM idempotency_records AS r
-WHERE r.id = ANY (:ids) AND {state} = 'completed' AND (r.completed_by IS NOT NULL OR EXISTS (
-    SELECT FROM idempotency_audit AS a
-    WHERE a.record_id = r.id AND a.attempt = r.attempt AND a.action = 'complete'
-));
+WHERE r.id = ANY (:ids) AND {state} = 'completed' AND r.completed_by IS NOT NULL;
 
 -- name: reopen_if_decided
--- Release 1 knows nothing of reopening. It obeys the record's terms, so these now say `hold`, and
--- it does not probe a record whose last probe lies ahead.
+-- A reopened record is left to a person, so its terms now say `hold`: no retry or expiry ends it.
 WITH {durably},
 changed AS (
     UPDATE idempotency_records AS r
     SET state = 'in_doubt', status = NULL, answer = NULL, completed_at = NULL, expires_at = NULL,
         completed_by = NULL, announced = NULL, reopened_at = clock.now, lease_until = clock.now,
         terms = regexp_replace(r.terms, '"on_doubt": *"\w+"', '"on_doubt":"hold"'),
-        probe_at = '9000-01-01Z', probed_at = '9000-01-01Z', probe_result = NULL
+        probe_at = NULL, probed_at = NULL, probe_result = NULL
     FROM clock
-    WHERE r.id = :id AND r.attempt = :attempt AND {state} = 'completed'
-        AND (r.completed_by IS NOT NULL OR EXISTS (
-            SELECT FROM idempotency_audit AS a
-            WHERE a.record_id = :id AND a.attempt = :attempt AND a.action = 'complete'
-        ))
+    WHERE r.id = :id AND r.attempt = :attempt AND {state} = 'completed' AND r.completed_by IS NOT NULL
     RETURNING r.key, r.route
 )
 INSERT INTO idempotency_audit (record_id, entry, at, attempt, actor, action, key, route, reason)

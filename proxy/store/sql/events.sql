@@ -1,5 +1,5 @@
--- Telling `notify` of doubts. Nobody writes a lapse or an expiry down, and release 1 tells nobody
--- anything, so a watcher compares the records with the doubts that have been announced.
+-- Telling `notify` of doubts. Nobody writes a lapse or an expiry down, so a watcher compares
+-- the records with the doubts that have been announced.
 
 -- name: unannounced
 -- An open record that has expired was in doubt before that.

@@ -4,7 +4,6 @@
 SELECT has_table_privilege('idempotency_audit', 'DELETE');
 
 -- name: drop_audit
--- Only the audit says who completed a record under release 1, so the record takes that over.
 WITH dropped AS (
     DELETE FROM idempotency_audit AS a
     WHERE a.record_id = ANY (ARRAY(
@@ -12,14 +11,7 @@ WITH dropped AS (
             WHERE at < now() - make_interval(secs => :age_s) ORDER BY at LIMIT :limit
         ))
         AND now() - a.at > make_interval(secs => :age_s)
-    RETURNING a.record_id, a.attempt, a.actor, a.action
-),
-kept AS (
-    UPDATE idempotency_records AS r SET completed_by = d.actor
-    FROM dropped AS d
-    WHERE r.id = ANY (ARRAY(SELECT record_id FROM dropped WHERE action = 'complete'))
-        AND r.id = d.record_id AND r.attempt = d.attempt AND d.action = 'complete'
-        AND r.state = 'completed' AND r.completed_by IS NULL
+    RETURNING 1
 )
 SELECT count(*) FROM dropped;
 

@@ -1,10 +1,11 @@
-"""Editions, `unmatched` and `also_look_up`: which rules a file comes to."""
+"""The defaults, `unmatched` and `also_look_up`: which rules a file comes to."""
 
 import pytest
 
 from proxy.config import load
 from proxy.core.routes import match, match_lookup
 from tests.config.conftest import UPSTREAM
+from tests.rig.production import ROOT
 
 PAY = "routes: [{name: pay, path: /pay, probe: {path: '/find/{key}'}}]\n"
 
@@ -24,31 +25,49 @@ def spelled(selectors):
     return [str(each) for each in selectors]
 
 
-def test_with_no_edition_the_defaults_are_release_1s(loaded):
+def test_the_defaults(loaded):
     settings = loaded(PAY)
-    [rule] = settings.rules
-    assert decided(rule) == ([], [504], False, ("exact", "never", False), ("upstream", False))
-    assert (settings.edition, settings.names_edition, settings.unmatched) == (1, False, "pass")
-    assert loaded(PAY + "edition: 1").names_edition
+    assert settings.unmatched == "guard"
+    assert decided(settings.rules[0]) == (
+        [302, 303],
+        [],
+        True,
+        ("lenient", "uuids", "with_cookies"),
+        ("payment", True),
+    )
 
 
-def test_edition_2_comes_from_a_file_a_variable_or_a_flag(loaded, monkeypatch):
-    ways = [loaded(PAY + "edition: 2"), loaded(PAY + "edition: 1", UPSTREAM | {"edition": 2})]
+def test_edition_2_changes_nothing(loaded, monkeypatch):
+    plain = decided(loaded(PAY).rules[0])
+    ways = [loaded(PAY + "edition: 2"), loaded(PAY, UPSTREAM | {"edition": 2})]
     monkeypatch.setenv("IDEMPOTENCY_PROXY_EDITION", "2\n")
-    for settings in (*ways, loaded(PAY)):
-        assert (settings.edition, settings.names_edition, settings.unmatched) == (2, True, "guard")
-        assert decided(settings.rules[0]) == (
-            [302, 303],
-            [],
-            True,
-            ("lenient", "uuids", "with_cookies"),
-            ("payment", True),
-        )
+    assert [decided(each.rules[0]) for each in (*ways, loaded(PAY))] == [plain] * 3
 
 
-def test_what_a_file_or_a_preset_sets_beats_the_edition(loaded):
+def test_any_other_edition_is_refused_with_the_way_out(refused, monkeypatch):
+    messages = [
+        refused("edition: 1"),
+        refused("edition: 3"),
+        refused("defaults: {also_look_up: {edition: 1}}"),
+        refused("routes: [{path: /pay, also_look_up: {edition: 2, scope: []}}]"),
+        refused(PAY, UPSTREAM | {"edition": 1}),
+    ]
+    monkeypatch.setenv("IDEMPOTENCY_PROXY_EDITION", "1")
+    for message in (*messages, refused(PAY)):
+        assert "delete this line" in message
+        assert "3.0.0 section of CHANGELOG.md" in message
+
+
+def test_the_changelogs_lines_restore_the_old_defaults(loaded):
+    section = (ROOT / "CHANGELOG.md").read_text().partition("## 3.0.0")[2]
+    lines = section.partition("```yaml\n")[2].partition("```")[0]
+    probe = "{path: '/{key}', host: upstream, control: false}"
+    [rule] = loaded(f"{lines}routes: [{{path: /pay, probe: {probe}}}]").rules
+    assert decided(rule) == ([], [504], False, ("exact", "never", False), ("upstream", False))
+
+
+def test_what_a_file_or_a_preset_sets_beats_the_defaults(loaded):
     rule = loaded("""
-        edition: 2
         preset: spolly
         defaults: {doubt_statuses: [504], scope_required: false}
         routes: [{path: /pay, probe: {path: "/{key}", control: false}}]
@@ -58,13 +77,12 @@ def test_what_a_file_or_a_preset_sets_beats_the_edition(loaded):
 
 @pytest.mark.parametrize("own", ["url: 'http://ledger'", "headers: {host: ledger}"])
 def test_a_probe_with_a_host_of_its_own_keeps_it(loaded, own):
-    text = f"edition: 2\nroutes: [{{path: /pay, probe: {{path: '/{{key}}', {own}}}}}]"
+    text = f"routes: [{{path: /pay, probe: {{path: '/{{key}}', {own}}}}}]"
     assert loaded(text).rules[0].probe.host == "upstream"
 
 
 def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
     rules = loaded("""
-        edition: 2
         preset: stripe
         defaults:
           key: [header:X-Request-Id, header:X-Key, query:key]
@@ -96,7 +114,7 @@ def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
     ],
 )
 def test_the_mode_of_unmatched(loaded, text, mode):
-    settings = loaded(f"edition: 2\n{text}")
+    settings = loaded(text)
     assert [rule.mode for rule in settings.rules if rule.is_fallback] == [mode] * bool(mode)
     assert settings.warnings == ()
 
@@ -124,35 +142,20 @@ def test_unmatched_takes_nothing_from_a_route_that_is_off(loaded):
     ],
 )
 def test_some_files_must_let_unmatched_pass(loaded, refused, text):
-    assert refused(f"edition: 2\n{text}").endswith("set unmatched: pass")
-    assert len(loaded(f"edition: 2\nunmatched: pass\n{text}").rules) == len(loaded(text).rules) == 1
-
-
-@pytest.mark.parametrize("preset", ["therius", "tonder", "spolly", "stripe"])
-@pytest.mark.parametrize("own", ["", "scope: header:X-Shop, namespace: [], "])
-def test_looking_up_an_edition_finds_what_its_proxies_store(loaded, preset, own):
-    def rules(edition, other):
-        defaults = f"defaults: {{{own}also_look_up: {{edition: {other}}}}}"
-        return loaded(f"edition: {edition}\npreset: {preset}\n{defaults}\n{PAY}").rules
-
-    before, after = rules(1, 2), rules(2, 1)
-    for old in before:
-        new = match(after, "POST", old.pattern.shape.replace("*", "x")).rule
-        assert (old.also_look_up, new.also_look_up) == (new.keying, old.keying)
+    assert refused(text).endswith("set unmatched: pass")
+    assert len(loaded(f"unmatched: pass\n{text}").rules) == 1
 
 
 def test_looking_up_the_same_records_is_nothing(loaded):
-    for other in ("{edition: 1}", "{scope: [header:B, header:A]}", "null"):
+    for other in ("{scope: [header:B, header:A]}", "null"):
         text = f"defaults: {{scope: [header:A, header:B], also_look_up: {other}}}"
         assert loaded(text).rules[0].also_look_up is None
 
 
-def test_fields_beside_the_edition_win(loaded):
-    text = (
-        "edition: 2\ndefaults: {also_look_up: {edition: 1, scope: [], key: [body:k, header:K]}}\n"
-    )
+def test_also_look_up_takes_the_rules_fields_that_it_does_not_set(loaded):
+    text = "defaults: {also_look_up: {scope: [], key: [body:k, header:K]}}\n"
     pay, unmatched = (rule.also_look_up for rule in loaded(text + PAY).rules)
-    assert (pay.scope, pay.unique_keys, spelled(pay.key)) == ((), "never", ["body:k", "header:k"])
+    assert (pay.scope, pay.unique_keys, spelled(pay.key)) == ((), "uuids", ["body:k", "header:k"])
     assert spelled(unmatched.key) == ["header:k"]
 
 

@@ -1,4 +1,4 @@
-"""The presets of edition 2, and those that serve either edition, by the gateway's own functions."""
+"""Each preset's rules, by the gateway's own functions."""
 
 import json
 import uuid
@@ -22,12 +22,10 @@ from tests.rig import answer, reset
 STORE, FREE, DOUBT = Event.SUCCEED, Event.NO_EFFECT, Event.LOSE_TRACK
 KEY, DAY = str(uuid.uuid4()), 86400
 
-in_either_edition = pytest.mark.parametrize("edition", [1, 2])
-
 
 class Preset:
-    def __init__(self, name, edition=2):
-        self.rules = load(None, {"upstream": "http://b", "preset": name, "edition": edition}).rules
+    def __init__(self, name):
+        self.rules = load(None, {"upstream": "http://b", "preset": name}).rules
 
     def rule(self, path, method="POST"):
         return match(self.rules, method, path).rule
@@ -56,7 +54,9 @@ class Preset:
 
 
 def test_therius():
-    therius, bare = Preset("therius"), Preset("therius", 1).rules
+    therius = Preset("therius")
+    bare = [rule for rule in therius.rules if rule.name.startswith(("/payment", "/subscription"))]
+    assert len(bare) == 9
     for prefix in ("", "/v1"):
         for old in bare:
             new = therius.rule(prefix + old.pattern.shape.replace("*", "x"))
@@ -75,7 +75,7 @@ def test_therius():
 
 
 def test_one_line_relaxes_therius_for_its_plugins(loaded):
-    rules = loaded("edition: 2\npreset: therius\ndefaults: {format: any}").rules
+    rules = loaded("preset: therius\ndefaults: {format: any}").rules
     assert {rule.keying.format for rule in rules} == {"any"}
 
 
@@ -116,9 +116,8 @@ def test_stripe():
     assert len({stripe.record("/v2/x", {"Idempotency-Key": KEY} | each) for each in accounts}) == 4
 
 
-@in_either_edition
-def test_adyen(edition):
-    adyen, path = Preset("adyen", edition), "/checkout/v71/payments"
+def test_adyen():
+    adyen, path = Preset("adyen"), "/checkout/v71/payments"
     assert adyen.record(path) is None
     assert adyen.record(path, {"Idempotency-Key": "k" * 65}) == "key_invalid"
     assert len({adyen.record(path, {"Idempotency-Key": KEY, "X-API-Key": n}) for n in "ab"}) == 1
@@ -128,9 +127,8 @@ def test_adyen(edition):
     assert (status, body["errorCode"], headers[b"transient-error"]) == (409, "704", b"true")
 
 
-@in_either_edition
-def test_square(edition):
-    square, keyed = Preset("square", edition), {"idempotency_key": KEY}
+def test_square():
+    square, keyed = Preset("square"), {"idempotency_key": KEY}
     assert isinstance(square.record("/v2/payments", body=keyed), bytes)
     assert square.record("/v2/payments/cancel", body=keyed) is None
     assert (square.record("/v2/payments"), square.record("/v2/orders")) == ("key_missing", None)
@@ -140,9 +138,8 @@ def test_square(edition):
     assert (status, body["errors"][0]["code"]) == (400, "IDEMPOTENCY_KEY_REUSED")
 
 
-@in_either_edition
-def test_paypal(edition):
-    paypal, path = Preset("paypal", edition), "/v2/payments/captures/1/refund"
+def test_paypal():
+    paypal, path = Preset("paypal"), "/v2/payments/captures/1/refund"
     assert paypal.record(path) is None
     for key, header, records in [(KEY, "Authorization", 1), ("a", "PayPal-Auth-Assertion", 2)]:
         assert (
@@ -160,7 +157,6 @@ def notification(**changes):
     return {"body": {"notificationItems": [{"NotificationRequestItem": item}]}}
 
 
-@in_either_edition
 @pytest.mark.parametrize(
     ("name", "event", "again", "others"),
     [
@@ -184,8 +180,8 @@ def notification(**changes):
         ),
     ],
 )
-def test_each_event_arrives_once_at_each_endpoint(edition, name, event, again, others):
-    hooks = Preset(name, edition)
+def test_each_event_arrives_once_at_each_endpoint(name, event, again, others):
+    hooks = Preset(name)
     first = hooks.record("/hook", **event)
     assert isinstance(first, bytes)
     assert first == hooks.record("/Hook/", **again) != hooks.record("/second", **event)
@@ -197,7 +193,7 @@ def test_each_event_arrives_once_at_each_endpoint(edition, name, event, again, o
 
 
 async def test_an_event_is_forwarded_until_it_is_acknowledged(start, backend):
-    proxy = await start(preset="stripe-webhooks", edition=2)
+    proxy = await start(preset="stripe-webhooks")
     backend.script(answer(500), reset)
 
     async def deliver(number, path="/hook"):
