@@ -9,6 +9,7 @@ async def start(start):
     proxies = []
 
     async def watched(**fields):
+        fields.setdefault("unmatched", "pass")  # so that UNGUARDED streams, even with a key
         proxies.append(await start(**fields))
         return proxies[-1]
 
