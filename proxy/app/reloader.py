@@ -10,7 +10,9 @@ from proxy.admin.context import Context
 from proxy.app.source import Source
 from proxy.config import Settings
 from proxy.core.errors import SetupError
+from proxy.core.route_tables import RouteTable
 from proxy.store import Unavailable
+from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 
@@ -33,7 +35,7 @@ class Reloader:
         self,
         context: Context,
         source: Source,
-        apply: Callable[[Settings], Awaitable[None]],
+        apply: Callable[[Settings, Membership | None], Awaitable[None]],
     ) -> None:
         self._context, self._source, self._apply = context, source, apply
         self.wanted = asyncio.Event()
@@ -48,7 +50,7 @@ class Reloader:
             except SetupError as error:
                 _refuse(str(error))
             except Unavailable as error:
-                _refuse(f"{error}. The new routes must be checked against it; trying again soon.")
+                _refuse(f"{error}. The new routes must be registered there; trying again soon.")
                 asyncio.get_running_loop().call_later(_RETRY_PAUSE_S, self.wanted.set)
             except Exception as error:
                 _refuse(describe(error))
@@ -61,10 +63,11 @@ class Reloader:
 
     async def _reload(self) -> None:
         running, loaded = self._context.settings, await asyncio.to_thread(self._source.load)
-        if _keyings(loaded) != _keyings(running):
-            await self._context.store.remember_rules(loaded.rules, accept_change=False)
+        membership = None
+        if _schemes(loaded) != _schemes(running):
+            membership = await self._context.store.route_tables.join(loaded.rules)
         settings = _without_restart(running, loaded)
-        await self._apply(settings)
+        await self._apply(settings, membership)
         self._context.apply(settings)
         log_warnings(settings)
         if fields := list(_differences(settings, loaded)):
@@ -74,12 +77,10 @@ class Reloader:
         log.info("reloaded the configuration", routes=len(settings.rules))
 
 
-def _keyings(settings: Settings) -> list[object]:
-    """All that decides which record a request finds. Other changes need no database."""
-    return [
-        (rule.name, rule.pattern, rule.methods, rule.mode == "off", rule.is_fallback, rule.keyings)
-        for rule in settings.rules
-    ]
+def _schemes(settings: Settings) -> object:
+    """All that decides which records a request can find. Other changes need no database."""
+    vouchers = [(rule.jwt is None, rule.authorize_path is None) for rule in settings.rules]
+    return RouteTable.text_of(settings.rules), vouchers
 
 
 def _without_restart(running: Settings, loaded: Settings) -> Settings:

@@ -92,9 +92,11 @@ class _Service:
 
     async def _direct(self, prepared: asyncio.Event, addresses: dict[str, str]) -> None:
         context, start = self._context, self._start
-        await prepare(context.store, self._settings, accept_key_change=start.accept_key_change)
+        membership = await prepare(
+            context.store, self._settings, accept_key_change=start.accept_key_change
+        )
         prepared.set()
-        await self._workers.open()
+        await self._workers.open(membership)
         context.is_open = True
         most = open_files.budget_for(self._settings).connections
         log.info("ready", **addresses, routes=len(self._settings.rules), connections=most)

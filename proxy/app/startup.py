@@ -5,21 +5,24 @@ import asyncio
 from proxy.config import Settings
 from proxy.core.errors import SetupError
 from proxy.store import Store, Unavailable
+from proxy.store.route_tables import Membership
 from proxy.telemetry.logs import log
 
 _RETRY_PAUSE_S = 0.5
 
 
-async def prepare(store: Store, settings: Settings, *, accept_key_change: bool) -> None:
+async def prepare(store: Store, settings: Settings, *, accept_key_change: bool) -> Membership:
     """Waits for a database that is down. Raises SetupError for what waiting cannot cure."""
     store.log_cures(False)
     while True:
         try:
             await _check_schema(store, settings)
-            await store.remember_rules(settings.rules, accept_change=accept_key_change)
+            membership = await store.route_tables.join(
+                settings.rules, forget_others=accept_key_change
+            )
             await _warn_if_not_durable(store)
             store.log_cures(True)
-            return
+            return membership
         except Unavailable as error:
             if error.cure:
                 raise SetupError(f"{error}. {error.cure}") from None

@@ -16,6 +16,7 @@ from proxy.http.questions import Questions
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
 from proxy.store import Store
+from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics, tracers
 from proxy.telemetry.logs import log
 
@@ -34,6 +35,7 @@ class Worker:
             Store.connect(database_url, settings),
             client_for(settings.upstream),
         )
+        self._store.route_tables.adopt(settings.rules)
         self._questions, self._tracer = Questions(self._backend), tracers.start()
         fetch = self._questions.fetch
         self._engine = Engine(settings, self._store, fetch)
@@ -68,12 +70,15 @@ class Worker:
     def is_alive(self) -> bool:
         return True  # it shares its process with whoever asks
 
-    async def open(self) -> None:
+    async def open(self, membership: Membership) -> None:
         """The schema and the rules have been checked, so keys may be claimed."""
+        self._store.route_tables.adopt(self._settings.rules, membership)
         self._gateway.is_open = True
         self._opened.set()
 
-    async def apply(self, settings: Settings) -> None:
+    async def apply(self, settings: Settings, membership: Membership | None) -> None:
+        """With no `membership`, the routes and their key schemes are as they were."""
+        self._store.route_tables.adopt(settings.rules, membership)
         self._engine.apply(settings)
         self._gateway.apply(settings)
         await asyncio.to_thread(_announce_routes, settings.rules)

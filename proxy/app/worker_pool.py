@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from proxy.app.sockets import tls_context
 from proxy.config import Settings
 from proxy.gateway.backend import client_for
+from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics, tracers
 from proxy.telemetry.logs import log
 from proxy.telemetry.worker_files import WorkerFiles
@@ -62,7 +63,7 @@ class WorkerPool:
         self._channels: set[_Channel] = set()
         self._serving: set[int] = set()  # process ids
         self._all_started = asyncio.Event()
-        self._is_open = False
+        self._membership: Membership | None = None  # None until keys may be claimed
         self._drain_s: float | None = None
 
     async def run(self) -> None:
@@ -73,15 +74,15 @@ class WorkerPool:
     def is_alive(self) -> bool:
         return bool(self._serving)
 
-    async def open(self) -> None:
+    async def open(self, membership: Membership) -> None:
         await self._all_started.wait()
-        self._is_open = True
-        await self._order("open")
+        self._membership = membership
+        await self._order("open", membership)
 
-    async def apply(self, settings: Settings) -> None:
-        self._settings = settings
+    async def apply(self, settings: Settings, membership: Membership | None) -> None:
+        self._settings, self._membership = settings, membership or self._membership
         self._database_url = settings.database.url or self._database_url
-        await self._order("apply", settings)
+        await self._order("apply", settings, membership)
 
     async def stop(self, drain_s: float) -> None:
         self._drain_s = drain_s
@@ -120,7 +121,7 @@ class WorkerPool:
                 env=environment,
             )
         channel = _Channel(*await asyncio.open_unix_connection(sock=ours))
-        channel.send(self._settings, self._database_url, self._is_open)
+        channel.send(self._settings, self._database_url, self._membership)
         if self._drain_s is not None:
             channel.send("stop", self._drain_s)
         self._channels.add(channel)

@@ -28,11 +28,11 @@ async def _serve(control: socket.socket, listening: socket.socket) -> None:
                 await getattr(worker, name)(*arguments)
         await worker.stop(settings.drain)
 
-    settings, database_url, is_open = await next_order()
+    settings, database_url, membership = await next_order()
     logs.configure(settings.log.format, settings.log.level)
     worker = Worker(settings, database_url, listening)
-    if is_open:
-        await worker.open()
+    if membership:
+        await worker.open(membership)
     async with asyncio.TaskGroup() as tasks:
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGTERM, lambda: tasks.create_task(worker.stop(settings.drain))

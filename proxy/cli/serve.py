@@ -36,7 +36,7 @@ def serve(
         typer.Option(
             "--accept-key-change",
             envvar="IDEMPOTENCY_PROXY_ACCEPT_KEY_CHANGE",
-            help="Start even though changed rules forget live keys.",
+            help="Forget earlier key schemes, and with them their live keys.",
         ),
     ] = False,
 ) -> None:

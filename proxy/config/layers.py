@@ -136,4 +136,5 @@ class Stack:
             lookup=route.lookup,
             ask_unencoded=route.ask_unencoded,
             is_fallback=self.is_fallback,
+            place=str(self.route.place()),
         )

@@ -96,7 +96,8 @@ class RuleFields(Section):
         "`caller_changed`. `uuids`: those that contain a UUID.",
     )
     also_look_up: LookUpFields | None = setting(
-        None, "A second way to find a record, while the first is being changed."
+        None,
+        "A further key scheme to look requests up under. Earlier ones are always looked up.",
     )
     compare: Annotated[Compare, choice(*get_args(Compare))] = setting(
         "canonical",

@@ -35,7 +35,7 @@ def decide(
     """`is_same` says if the record was made for this very request; None if nobody can tell."""
     if record is None:
         return Step.FORWARD
-    if not identity.owns(record.owner):  # first, since any other answer would tell of the record
+    if not identity.owns(record):  # first, since any other answer would tell of the record
         return Step.CALLER_CHANGED
     if is_same is False:
         return Step.KEY_REUSED

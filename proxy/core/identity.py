@@ -1,14 +1,13 @@
 """Whose request this is, and which record it meets."""
 
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from proxy.core import digests
-from proxy.core.errors import Problem
 from proxy.core.keying import Keying
-from proxy.core.keys import NOT_UTF8, Key, offered_keys, valid_key
+from proxy.core.keys import NOT_UTF8, Key
+from proxy.core.records import Record
 from proxy.core.rules import Rule
 from proxy.core.selectors import VOUCHED, Selector, Sources
 
@@ -23,43 +22,56 @@ _NO_NAMESPACE = digests.scope_digest([])
 
 
 class Identity(NamedTuple):
+    """Where one key scheme puts a request's record. During a change, `others` has the rest."""
+
     key: Key
     id: bytes
     scope: bytes  # the digest of who is calling
     owner: bytes | None  # only for a key that is unique across callers, whose id has no scope
-    other_id: bytes | None = None  # where `also_look_up` leads, if that is elsewhere
-    other_owner: bytes | None = None
+    mark: str  # of the scheme
+    others: tuple["Identity", ...] = ()
+    is_active: bool = True  # some proxy may claim under this scheme
+    # This scheme saw no caller though the one in force does, so its record may be a stranger's.
+    is_hidden: bool = False
+    # Raised if there is no record: the rules in force would not accept this as a new request.
+    if_absent: Exception | None = None
 
-    def owns(self, owner: bytes | None) -> bool:
-        """Whether a record that was found under either id is this caller's."""
-        return owner is None or owner == self.owner or owner == self.other_owner
+    def owns(self, record: Record) -> bool:
+        """Whether a record that was found at one of the ids is this caller's."""
+        if record.id == self.id and record.owner in (None, self.owner) and not self.is_hidden:
+            return True
+        return any(each.owns(record) for each in self.others)
 
+    @property
+    def ids(self) -> list[bytes]:
+        return list(dict.fromkeys([self.id, *[each.id for each in self.others]]))
 
-# The keys that a request offers under a keying. A payment has them where `key` says.
-Offers = Callable[[Keying, Sources], Mapping[str, str]]
-
-
-def identify(rule: Rule, sources: Sources, key: Key, offers: Offers = offered_keys) -> Identity:
-    record_id, scope, owner = _locate(rule.keying, sources, key.text)
-    if (other := rule.also_look_up) is not None:
-        with suppress(Problem):  # with no valid key there, there is nothing to look up
-            its_key = valid_key(other, offers(other, sources), rule.max_key_length)
-            other_id, _, other_owner = _locate(other, sources, its_key.text)
-            elsewhere = None if other_id == record_id else other_id
-            return Identity(key, record_id, scope, owner, elsewhere, other_owner)
-    return Identity(key, record_id, scope, owner)
-
-
-def may_have_key(rule: Rule, head: Sources) -> bool:
-    """As far as can be told before the body is read."""
-    if rule.key_in_body or offered_keys(rule.keying, head):
-        return True
-    return rule.also_look_up is not None and bool(offered_keys(rule.also_look_up, head))
+    @property
+    def ids_to_fence(self) -> set[bytes]:
+        return {each.id for each in self.others if each.is_active and each.id != self.id}
 
 
-def names_a_caller(rule: Rule, sources: Sources) -> bool:
+class NotGuarded(Exception):
+    """The request has a key only by a scheme that no proxy uses now, and no record under it."""
+
+
+def identify(scheme: Keying, mark: str, sources: Sources, key: Key) -> Identity:
+    scope, text, unique = _digest(scheme.scope_parts, sources), key.text, scheme.unique_keys
+    if unique == "never" or (unique == "uuids" and not _HOLDS_UUID(text)):
+        return Identity(key, digests.record_id(scope, text), scope, None, mark)
+    namespace = _digest(scheme.namespace_parts, sources) if scheme.namespace else _NO_NAMESPACE
+    record_id = digests.unique_record_id(namespace, text)
+    return Identity(key, record_id, scope, digests.owner(scope, text), mark)
+
+
+def is_random_uuid(key: Key) -> bool:
+    """Nobody can guess such a key, or choose it by chance."""
+    return bool(_IS_UNGUESSABLE(key.text.lower()))
+
+
+def names_a_caller(scheme: Keying, sources: Sources) -> bool:
     """What is vouched for counts before it is read: the request fails if it turns out missing."""
-    for each in rule.keying.scope:  # noqa: SIM110 - any() costs three times as much
+    for each in scheme.scope:  # noqa: SIM110 - any() costs three times as much
         if each.source in VOUCHED or sources.values(each):
             return True
     return False
@@ -70,7 +82,7 @@ def may_be_anonymous(rule: Rule, sources: Sources, key: Key) -> bool:
     if rule.scope_required != "with_cookies":
         return not rule.scope_required
     has_session = any(sources.headers.getall("Cookie", ()))
-    return not (has_session and rule.keying.scope) or bool(_IS_UNGUESSABLE(key.text.lower()))
+    return not (has_session and rule.keying.scope) or is_random_uuid(key)
 
 
 def remembered(rule: Rule, sources: Sources) -> dict[str, str]:
@@ -85,15 +97,6 @@ def remembered(rule: Rule, sources: Sources) -> dict[str, str]:
 
 def is_keepable(value: str) -> bool:
     return len(value) <= MAX_REMEMBERED_LENGTH and not NOT_UTF8.search(value)
-
-
-def _locate(keying: Keying, sources: Sources, key: str) -> tuple[bytes, bytes, bytes | None]:
-    """The record's id, the scope's digest, and the owner if the id does not say."""
-    scope, unique = _digest(keying.scope_parts, sources), keying.unique_keys
-    if unique == "never" or (unique == "uuids" and not _HOLDS_UUID(key)):
-        return digests.record_id(scope, key), scope, None
-    namespace = _digest(keying.namespace_parts, sources) if keying.namespace else _NO_NAMESPACE
-    return digests.unique_record_id(namespace, key), scope, digests.owner(scope, key)
 
 
 def _digest(parts: Mapping[str, Selector], sources: Sources) -> bytes:

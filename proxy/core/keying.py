@@ -1,17 +1,19 @@
-"""The fields of a rule that decide which record a request meets. Changing one forgets keys."""
+"""The fields of a rule that decide which record a request meets."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from hashlib import sha256
-from typing import Literal
+from typing import Literal, Self
 
 from proxy.core.paths import PathPattern
-from proxy.core.selectors import Selector
+from proxy.core.selectors import VOUCHED, WHOLE_PATH, Selector
 
 KeyFormat = Literal["any", "uuid", "uuid4"]
 KeySpelling = Literal["exact", "lenient"]
 UniqueKeys = Literal["never", "uuids", "always"]
+
+_SELECTOR_FIELDS = ("key", "scope", "namespace")
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,54 @@ class Keying:
     def namespace_parts(self) -> dict[str, Selector]:
         return {str(each): each for each in sorted(set(self.namespace))}
 
-    def stored(self, pattern: PathPattern) -> str:
-        """The keying as JSON. Records bear a digest of these bytes, so they must never change.
+    @cached_property
+    def selectors(self) -> frozenset[Selector]:
+        return frozenset({*self.key, *self.scope, *self.namespace})
 
-        That is why `key_spelling` and `unique_keys`, which came later, are spelled as more of
-        `scope`, and only if they differ from what earlier records were claimed under.
+    @cached_property
+    def body_fields(self) -> tuple[str, ...]:
+        return tuple(sorted(each.name for each in self.selectors if each.source == "body"))
+
+    @cached_property
+    def vouched_selectors(self) -> tuple[Selector, ...]:
+        return tuple(sorted(each for each in self.selectors if each.source in VOUCHED))
+
+    def spelled_out(self) -> dict[str, str]:
+        """Each field as a file would have it."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {
+            name: value
+            if isinstance(value, str)
+            else f"[{', '.join(map(str, sorted(set(value))))}]"
+            for name, value in values.items()
+        }
+
+    @classmethod
+    def from_stored(cls, stored: str) -> Self:
+        members = json.loads(stored)
+        for entry in list(members["scope"]):
+            name, _, value = entry.partition("=")
+            if name in ("key_spelling", "unique_keys"):
+                members["scope"].remove(entry)
+                members[name] = value
+        for name in _SELECTOR_FIELDS:
+            members[name] = tuple(map(_unspelled, members[name]))
+        return cls(**members)
+
+    @staticmethod
+    def path_places(stored: str) -> list[tuple[str, str]]:
+        """The name and place of each `path:` selector in a stored scheme."""
+        members = json.loads(stored)
+        texts = (each for name in _SELECTOR_FIELDS for each in members[name])
+        places = (
+            each.removeprefix("path:").partition("@") for each in texts if each[:5] == "path:"
+        )
+        return [(name, place) for name, _, place in places if name != WHOLE_PATH.name]
+
+    def stored(self, pattern: PathPattern) -> str:
+        """The JSON that the database keeps. Records bear its digest, so it must never change.
+
+        That is why `key_spelling` and `unique_keys`, which came later, stand inside `scope`.
         """
 
         def listed(selectors: tuple[Selector, ...]) -> list[str]:
@@ -67,3 +112,8 @@ def spelled(selector: Selector, pattern: PathPattern) -> str:
     if selector.source == "path":
         return f"{selector}@{pattern.place_of(selector.name)}"
     return str(selector)
+
+
+def _unspelled(text: str) -> Selector:
+    source, _, name = text.partition(":")
+    return Selector(source, name.partition("@")[0] if source == "path" else name)

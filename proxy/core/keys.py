@@ -1,5 +1,6 @@
 """Finding a request's key, and checking it."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -49,13 +50,18 @@ def offered_keys(keying: Keying, sources: Sources) -> dict[str, str]:
     return offered
 
 
+def may_offer(keying: Keying, head: Sources) -> bool:
+    """Whether the request may have a key, as far as can be told before its body is read."""
+    return any(each.source == "body" for each in keying.key) or bool(offered_keys(keying, head))
+
+
 def as_offered(keying: Keying, key: str) -> dict[str, str]:
     """As `offered_keys`, for a key that is asked about and so stands elsewhere."""
     bare = unquoted(key)
     return {key: bare if keying.format == "any" else bare.lower()}
 
 
-def valid_key(keying: Keying, offered: Mapping[str, str], max_length: int) -> Key:
+def valid_key(keying: Keying, offered: Mapping[str, str], max_length: float = math.inf) -> Key:
     if not offered:
         places = " or ".join(map(str, keying.key))
         raise Problem("key_missing", f"This request needs an idempotency key, in {places}.")

@@ -80,6 +80,7 @@ class Frame(NamedTuple):
 
 _ANY_SEGMENT = Frame(("", ""))
 _ANY_TEXT = "A"  # no case-folded text has it, so only a name can match it
+_UNUSUAL_SEGMENT, _UNUSUAL_DEPTH = "~any~", 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,9 +110,17 @@ class PathPattern:
         return cls._of(text, texts, tuple(names.items()), open_ended)
 
     @classmethod
-    def from_stored(cls, stored_shape: str) -> Self:
+    def from_stored(cls, stored_shape: str, places: Iterable[tuple[str, str]] = ()) -> Self:
+        """A shape has no names, so `places` gives those that matter, each with its `place_of`."""
         segments, open_ended = _segments(stored_shape)
-        return cls._of(stored_shape, (each.split("*") for each in segments), (), open_ended)
+        texts = [each.split("*") for each in segments]
+        names = {(at, nth): "" for at, each in enumerate(texts) for nth in range(len(each) - 1)}
+        for name, place in places:
+            at, _, nth = place.partition(":")[0].partition(".")
+            if at.isdecimal():  # `unmatched` can have a selector that reads nothing.
+                names[int(at), int(nth or 0)] = name
+        pairs = tuple((name, at) for (at, _), name in names.items())
+        return cls._of(stored_shape, texts, pairs, open_ended)
 
     @classmethod
     def _of(
@@ -142,11 +151,11 @@ class PathPattern:
         return quote(self.shape, safe="/*", errors="replace")
 
     @property
-    def regex(self) -> str:
-        """For Postgres, and paths as they were sent. Match it without regard to letter case."""
-        segments = ("[^/]+".join(map(_spellings, texts)) for texts in self._texts())
-        regex = "".join(f"/+{segment}(;[^/]*)?" for segment in segments)
-        return f"^{regex}(/|$)" if self.open_ended else f"^{regex}/*$"
+    def example_path(self) -> str:
+        """A path that matches this pattern, and is unlikely to match a narrower one."""
+        rest = [_UNUSUAL_SEGMENT] * _UNUSUAL_DEPTH if self.open_ended else []
+        segments = [*self.filled(_UNUSUAL_SEGMENT), *rest]
+        return "/" + "/".join(quote(each, safe="", errors="replace") for each in segments)
 
     def filled(self, value: str) -> list[str]:
         """The segments, with `value` for each name and `*`."""
@@ -226,7 +235,3 @@ def _share_a_segment(one: tuple[str, ...], another: tuple[str, ...]) -> bool:
     return (
         bool(Frame(more).gaps(fewer[0])) if len(fewer) == 1 else Frame(more).overlaps(Frame(fewer))
     )
-
-
-def _spellings(text: str) -> str:
-    return "".join(f"({re.escape(each)}|%{each.encode().hex('%')})" for each in text)

@@ -59,6 +59,7 @@ class Record:
     status: int | None = None
     answer_size: int | None = None  # None if there is no answer
     answer: bytes | None = None  # as stored; a large one is read separately
+    is_fence: bool = False  # It stands for a record under another key scheme.
 
     @property
     def may_be_retried(self) -> bool:

@@ -3,17 +3,35 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Generic, Protocol, TypeVar
 
 from proxy.core.paths import PathPattern, readings
-from proxy.core.rules import Rule
+from proxy.core.rules import Mode, Rule
 from proxy.core.selectors import WHOLE_PATH
 
+CACHED_PATHS = 256  # An arbitrary bound. Most payments go to a few paths.
 _PROTECTION = {"off": 0, "shadow": 1, "enforce": 2}
 
 
+class Routable(Protocol):
+    """A rule in force, or a route that the database remembers."""
+
+    @property
+    def methods(self) -> frozenset[str]: ...
+    @property
+    def pattern(self) -> PathPattern: ...
+    @property
+    def mode(self) -> Mode: ...
+    @property
+    def is_fallback(self) -> bool: ...
+
+
+R = TypeVar("R", bound=Routable)
+
+
 @dataclass(frozen=True, slots=True)
-class Match:
-    rule: Rule
+class Match(Generic[R]):
+    rule: R
     path_values: Mapping[str, str]
 
 
@@ -37,28 +55,41 @@ class PatternIndex:
         return sorted(found)
 
 
-@lru_cache(maxsize=256)  # most payments go to a few paths
-def match(rules: tuple[Rule, ...], method: str, path: str) -> Match | None:
-    """The first rule for a request. Of a path's several readings, the best protected one counts."""
-    if (index := _by_method(rules).get(method)) is None:
-        return None
-    best: Match | None = None
-    for nth, segments in enumerate(readings(path)):
-        folded = [segment.casefold() for segment in segments]
-        candidates = (rules[number] for number in index.candidates(folded))
-        rule = next((each for each in candidates if each.pattern.matches(folded)), None)
-        # An unusual reading must not take a request from an `off` or `shadow` route to `unmatched`.
-        if rule is None or (nth and rule.is_fallback):
-            continue
-        if best is None or _rank(rule) > _rank(best.rule):
-            values = rule.pattern.values(segments)
-            if rule.reads_whole_path:
+class Router(Generic[R]):
+    def __init__(self, rules: Sequence[R]) -> None:
+        self._rules = rules
+        self._by_method: dict[str, PatternIndex] = {}
+        for number, rule in enumerate(rules):
+            for method in rule.methods:
+                self._by_method.setdefault(method, PatternIndex()).add(number, rule.pattern)
+        self.match = lru_cache(CACHED_PATHS)(self._match)
+
+    def _match(self, method: str, path: str) -> Match[R] | None:
+        """The first rule for a request. Of a path's readings, the best protected one counts."""
+        if (index := self._by_method.get(method)) is None:
+            return None
+        best: Match[R] | None = None
+        for nth, segments in enumerate(readings(path)):
+            folded = [segment.casefold() for segment in segments]
+            candidates = (self._rules[number] for number in index.candidates(folded))
+            rule = next((each for each in candidates if each.pattern.matches(folded)), None)
+            # An unusual reading must not take a request from an `off` or `shadow` route and give
+            # it to `unmatched`.
+            if rule is None or (nth and rule.is_fallback):
+                continue
+            if best is None or _rank(rule) > _rank(best.rule):
+                values = rule.pattern.values(segments)
                 values[WHOLE_PATH.name] = "/" + "/".join(folded)
-            best = Match(rule, values)
-    return best
+                best = Match(rule, values)
+        return best
 
 
-def match_lookup(rules: tuple[Rule, ...], path: str) -> Match | None:
+def match(rules: tuple[Rule, ...], method: str, path: str) -> Match[Rule] | None:
+    """For callers that keep no Router of their own."""
+    return _router(rules).match(method, path)
+
+
+def match_lookup(rules: tuple[Rule, ...], path: str) -> Match[Rule] | None:
     """The first rule whose `lookup` is this path. The key is among the values."""
     # No backend reads this path, so a `;` in it is a part of the key.
     segments = readings(path.replace(";", "%3B"))[0]
@@ -70,12 +101,8 @@ def match_lookup(rules: tuple[Rule, ...], path: str) -> Match | None:
 
 
 @lru_cache(maxsize=4)
-def _by_method(rules: tuple[Rule, ...]) -> dict[str, PatternIndex]:
-    indexes: dict[str, PatternIndex] = {}
-    for number, rule in enumerate(rules):
-        for method in rule.methods:
-            indexes.setdefault(method, PatternIndex()).add(number, rule.pattern)
-    return indexes
+def _router(rules: tuple[Rule, ...]) -> Router[Rule]:
+    return Router(rules)
 
 
 @lru_cache(maxsize=4)
@@ -87,5 +114,5 @@ def _lookups(rules: tuple[Rule, ...]) -> PatternIndex:
     return index
 
 
-def _rank(rule: Rule) -> tuple[int, bool]:
+def _rank(rule: Routable) -> tuple[int, bool]:
     return _PROTECTION[rule.mode], not rule.is_fallback

@@ -1,7 +1,7 @@
 """Rules: what the configuration says about each route, resolved and ready to apply."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from proxy.core.cors import Cors
 from proxy.core.keying import Keying, mark_of, spelled
 from proxy.core.outcomes import Outcome
 from proxy.core.paths import PathPattern
-from proxy.core.selectors import VOUCHED, WHOLE_PATH, Selector
+from proxy.core.selectors import VOUCHED, Selector
 from proxy.core.terms import Terms
 
 Mode = Literal["enforce", "shadow", "off"]
@@ -93,24 +93,32 @@ class Rule:
     lookup: PathPattern | None = None  # it has a {key}
     ask_unencoded: bool = True
     is_fallback: bool = False  # the route `unmatched`
+    place: str = ""  # the file and line of the route, for messages
 
     @cached_property
     def keyings(self) -> tuple[Keying, ...]:
         return (self.keying, self.also_look_up) if self.also_look_up else (self.keying,)
 
     @cached_property
-    def by_own_keying(self) -> "Rule":
-        """For a request in which `also_look_up` can find no key."""
-        return replace(self, also_look_up=None)
+    def stored_schemes(self) -> tuple[str, ...]:
+        return tuple(each.stored(self.pattern) for each in self.keyings)
 
     @cached_property
-    def by_other_keying(self) -> "Rule":
-        """For a request in which only `also_look_up` finds a key."""
-        return replace(self, keying=self.keyings[-1], also_look_up=None)
+    def scheme_marks(self) -> tuple[str, ...]:
+        return tuple(map(mark_of, self.stored_schemes))
 
     @cached_property
     def keying_mark(self) -> str:
-        return mark_of(self.keying.stored(self.pattern))
+        return self.scheme_marks[0]
+
+    def lacks_for(self, scheme: Keying) -> str | None:
+        """The field that this rule would need in order to work out a scheme's ids, if any."""
+        for selector in scheme.vouched_selectors:
+            if selector.source == "jwt" and self.jwt is None:
+                return "jwt"
+            if selector.source != "jwt" and self.authorize_path is None:
+                return "authorize"
+        return None
 
     @cached_property
     def scope_selectors(self) -> frozenset[Selector]:
@@ -135,18 +143,9 @@ class Rule:
         return tuple(in_head)
 
     @cached_property
-    def key_in_body(self) -> bool:
-        return any(each.source == "body" for keying in self.keyings for each in keying.key)
-
-    @cached_property
-    def reads_whole_path(self) -> bool:
-        return WHOLE_PATH in self._selectors
-
-    @cached_property
     def remembered_from(self) -> dict[str, str]:
         return {name: spelled(each, self.pattern) for name, each in self.remember.items()}
 
     @cached_property
     def _selectors(self) -> list[Selector]:
-        keys = (each for keying in self.keyings for each in keying.key)
-        return sorted({*keys, *self.scope_selectors, *self.remember.values()})
+        return sorted({*self.keying.selectors, *self.remember.values()})

@@ -74,9 +74,10 @@ async def _examine(store: Store, settings: Settings, scan_s: float) -> AsyncIter
 
     applied = await store.applied_migrations()
     yield schema.version(applied, role, migrates=settings.database.migrate)
-    if applied:
+    if applied and not await store.pending_migrations():
         for finding in await key_change.examine(store, settings.rules):
             yield finding
+    if applied:
         census = await store.census(scan_s)
         for finding in encryption.examine(census, settings.encryption.keys):
             yield finding

@@ -1,44 +1,33 @@
-"""Whether these rules find every live record, and whether any still needs `also_look_up`."""
-
-import asyncio
-from collections.abc import Iterator
+"""Which earlier key schemes these rules still look up, and whether a start would be refused."""
 
 from proxy.core.rules import Rule
-from proxy.doctor.findings import Finding, error, listed, live_records, note, ok, warning
+from proxy.doctor.findings import Finding, error, listed, note, ok
 from proxy.store import Store
-from proxy.store.inspection import KeyUse
-from proxy.store.routes import CURE
-
-_WAIT_S = 30
+from proxy.store.route_tables import describe_refusal, describe_until
 
 
 async def examine(store: Store, rules: tuple[Rule, ...]) -> list[Finding]:
-    try:
-        async with asyncio.timeout(_WAIT_S):
-            forgotten = await store.forgetful_changes(rules)
-            needs = await store.needs_of_also_look_up(rules)
-    except TimeoutError:
-        message = f"The rules could not be compared with the live records in {_WAIT_S} s."
-        return [warning("key-change", message, "Run this again when no migration is under way.")]
-    verdict = ok("key-change", "These rules find every live record.")
-    if changes := "; ".join(forgotten.changes):
-        message = f"A start or reload would be refused, since it forgets live keys: {changes}."
-        verdict = error("key-change", f"{message} {forgotten.stranded}".rstrip(), CURE)
-    return [verdict, *_also_look_up(rules, needs)]
+    changes = await store.route_tables.preview(rules)
+    if refusal := describe_refusal(changes):
+        first, *lines, advice = refusal.splitlines()
+        finding = error("key-change", f"A start or reload would be refused. {first}", advice)
+        findings = [finding._replace(lines=tuple(map(str.strip, lines)))]
+    else:
+        findings = [ok("key-change", "These rules find every live record.")]
 
-
-def _also_look_up(rules: tuple[Rule, ...], needs: dict[str, KeyUse]) -> Iterator[Finding]:
-    for name, use in needs.items():
-        yield note(
-            "also-look-up",
-            f"On {name}: also_look_up is still needed by {live_records(use)}.",
-            "Keep it until then. A doubt needs it until it is settled and has expired.",
+    # Several remembered tables can hold the same scheme. The one that lasts longest counts.
+    by_text = {str(each): each for each in sorted(changes, key=lambda each: each.needed_until(0))}
+    if by_text:
+        finding = note(
+            "earlier-schemes",
+            "Requests are also looked up under other key schemes that proxies have run with:",
+            "Nothing needs doing. Each ends by itself, a day after the last proxy ran with it at "
+            "the earliest, once no live record needs it.",
         )
-    using = [rule.name for rule in rules if rule.also_look_up and rule.mode != "off"]
-    if spare := [name for name in using if name not in needs]:
-        yield note(
-            "also-look-up",
-            f"On {listed(spare)}: no live record needs also_look_up.",
-            "If it holds the new rule, swap the two once every proxy has it. If it holds the old "
-            "one, and every proxy has made the swap, drop it.",
-        )
+        lines = [f"{text} ({describe_until(each)})" for text, each in sorted(by_text.items())]
+        findings.append(finding._replace(lines=tuple(lines)))
+    if names := [rule.name for rule in rules if rule.also_look_up and rule.mode != "off"]:
+        message = f"On {listed(names)}: also_look_up costs each payment two more round trips."
+        advice = "You can delete it. The database remembers a scheme for as long as it is needed."
+        findings.append(note("also-look-up", message, advice))
+    return findings

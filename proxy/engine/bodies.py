@@ -53,6 +53,17 @@ class Judge:
             is_same = self._store.has_fingerprint(record, fingerprint)
         return decide(call.identity, record, is_same, may_ask=may_ask)
 
+    async def choose(self, call: Call, records: list[Record]) -> Record | None:
+        """The first record that was made for this request, or else the first of all.
+
+        After a scope has widened, a caller can have a record of its own under the old scheme, and
+        meet somebody else's under the new one.
+        """
+        for record in records if len(records) > 1 else ():
+            if await self.decide(call, record) not in (Step.CALLER_CHANGED, Step.KEY_REUSED):
+                return record
+        return records[0] if records else None
+
     async def classify(self, call: Call, answer: Answer, *, is_whole: bool) -> Event:
         rule, most = call.rule, self._max_answer_bytes
         if not (rule.outcomes and is_whole and any(each.reads_body for each in rule.outcomes)):

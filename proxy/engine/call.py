@@ -51,7 +51,7 @@ class Call:
             self.fingerprint,
             self.remembered,
             identity.owner,
-            rule.keying_mark,
+            identity.mark,
             stored_origin(rule, request.host, identity.key.spellings),
         )
 

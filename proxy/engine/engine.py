@@ -18,6 +18,7 @@ from proxy.store import Store
 class Engine:
     def __init__(self, settings: Settings, store: Store, fetch: Fetch) -> None:
         self._store, self._offloader = store, Offloader()
+        self.route_tables = store.route_tables
         self._prober = Prober(store, fetch, self._offloader, settings.rules)
         self._notifier = Notifier(store, fetch, settings)
         self._janitor = Janitor(store, settings)
@@ -37,6 +38,8 @@ class Engine:
         """The background work, until cancelled."""
         await asyncio.gather(
             self._store.run(),
+            self.route_tables.keep_refreshing(),
+            self.route_tables.keep_retiring(),
             self._prober.keep_probing(),
             self._notifier.run(),
             self._janitor.run(),

@@ -5,7 +5,7 @@ import time
 from array import array
 
 from proxy.core import replays
-from proxy.core.decision import Step, decide
+from proxy.core.decision import Step
 from proxy.core.errors import Overloaded, Problem
 from proxy.core.identity import Identity
 from proxy.core.records import Claim, Ending, Record
@@ -33,10 +33,12 @@ class Guard:
                 raise Overloaded("caller_left")
             claimed_at = time.monotonic()
             with call.trace.span("claim"):
-                record = await find(self._store, call.identity) if self._looks_first(call) else None
+                record = await self._find(call) if self._looks_first(call) else None
                 record = record or await self._claim(call, claim := call.new_claim())
             if record is None:  # Step.FORWARD, and the key is ours
                 return await self._attempts.forward(call, line, claim, claimed_at)
+            if record.is_fence and await self._store.fences.remove_unneeded([record.id]):
+                continue
 
             match step := await self._judge.decide(call, record, may_ask=may_ask):
                 case Step.REPLAY:
@@ -56,35 +58,55 @@ class Guard:
 
     async def look_up(self, identity: Identity) -> Record:
         """The caller's record, found as a payment would find it. Raises Problem or Unavailable."""
-        record = await find(self._store, identity)
-        if decide(identity, record, is_same=True) is Step.CALLER_CHANGED:
+        records = await find(self._store, identity)
+        record = next((each for each in records if identity.owns(each)), None)
+        if record is None and records:
             raise Problem("caller_changed")
         if record is None:
-            raise Problem("key_unknown")
+            raise identity.if_absent or Problem("key_unknown")
         return record
 
     def _looks_first(self, call: Call) -> bool:
         """A look costs a retry less than a claim does, and a first request a round trip more."""
-        mark = hash(call.identity.id)
-        is_retry = self._recent_ids[mark % _RECENT_IDS] == mark
-        return is_retry or call.identity.other_id is not None or not call.ticket.may_stay
+        identity, mark = call.identity, hash(call.identity.id)
+        if self._recent_ids[mark % _RECENT_IDS] == mark or not call.ticket.may_stay:
+            return True
+        return identity.if_absent is not None or any(
+            each.id != identity.id for each in identity.others
+        )
+
+    async def _find(self, call: Call) -> Record | None:
+        record = await self._judge.choose(call, await find(self._store, call.identity))
+        if record is None and call.identity.if_absent:
+            raise call.identity.if_absent
+        return record
 
     async def _claim(self, call: Call, claim: Claim) -> Record | None:
-        """None if the key is won under every keying; otherwise the record that holds it."""
-        store, other_id = self._store, call.identity.other_id
+        """None if the key is won under every active scheme; otherwise the record that holds it."""
+        store = self._store
         _must_stay(call)
+        store.route_tables.check_membership()
         record, mark = await store.claim(claim), hash(claim.id)
         self._recent_ids[mark % _RECENT_IDS] = mark
-        if record or other_id is None:
+        if record or not call.identity.others:
             return record
-        # The claim is committed before this look, so two racers cannot miss each other.
         try:
-            if record := await store.read(other_id):
-                await store.end_once(Ending(claim, Event.NO_EFFECT))
+            for fence_id in call.identity.ids_to_fence:
+                if rival := await self._fence(fence_id, claim):
+                    await store.end_once(Ending(claim, Event.NO_EFFECT))
+                    return rival
         except (Unavailable, Overloaded):
             store.disown(claim)
             raise
-        return record
+        return None
+
+    async def _fence(self, fence_id: bytes, claim: Claim) -> Record | None:
+        """None once the fence stands; otherwise the record that another proxy has made there."""
+        while not await self._store.fences.place(fence_id, claim):
+            if (rival := await self._store.read(fence_id)) and not rival.is_fence:
+                return rival
+            await self._store.delete_if_expired(fence_id)
+        return None
 
     async def _replay(self, call: Call, record: Record) -> Reply:
         if record.answer is None:
@@ -100,13 +122,17 @@ class Guard:
         return Reply("replayed", record.attempt, replays.marked(stored, record.age_s))
 
 
-async def find(store: Store, identity: Identity) -> Record | None:
-    """The live record under either keying, with no claim."""
-    if identity.other_id is None:
-        return await store.read(identity.id)
-    own, other = await asyncio.gather(store.read(identity.id), store.read(identity.other_id))
-    # With both, one is a claim that is being given back, or was left by a crash before that.
-    return own if other is None or (own and own.status and not other.status) else other
+async def find(store: Store, identity: Identity) -> list[Record]:
+    """The live records under all of a request's key schemes, the oldest first.
+
+    A fence counts only at the id that the request would claim, and only if there is no record.
+    """
+    if not identity.others:
+        return [record] if (record := await store.read(identity.id)) else []
+    found = await store.read_all(identity.ids)
+    if records := [each for each in found if not each.is_fence]:
+        return sorted(records, key=lambda each: each.age_s, reverse=True)
+    return [each for each in found if each.id == identity.id]
 
 
 def _must_stay(call: Call) -> None:

@@ -62,7 +62,7 @@ class Observer:
                 return
             count((Step.FORWARD if step is Step.TAKE_OVER else step).value)
             # The store keeps the first answer for a key, and ignores this one if there is a record.
-            if step is not Step.REPLAY:
+            if step is not Step.REPLAY and not identity.if_absent:
                 with suppress(Unavailable, Overloaded):
                     await self._note(call, await sighting, is_first=step is Step.FORWARD)
         finally:
@@ -86,11 +86,14 @@ class Observer:
 
     async def _by_record(self, call: Call) -> Step:
         store, identity = self._store, call.identity
-        record, doubt = await asyncio.gather(
+        records, doubt = await asyncio.gather(
             find(store, identity), store.read_shadow_doubt(identity.id)
         )
-        found = record or doubt
-        return Step.FORWARD if found is None else await self._judge.decide(call, found)
+        if found := await self._judge.choose(call, records) or doubt:
+            return await self._judge.decide(call, found)
+        if identity.if_absent:
+            raise identity.if_absent
+        return Step.FORWARD
 
     async def _note(self, call: Call, seen: Seen | NotSent | Broken, *, is_first: bool) -> None:
         if isinstance(seen, Seen):

@@ -47,25 +47,35 @@ class Credentials:
     def apply(self, rules: Iterable[Rule]) -> None:
         self._verifier.apply(rule.jwt for rule in rules if rule.jwt)
 
-    async def vouch(self, caller: Caller, rule: Rule, sources: Sources, trace: Trace) -> Vouched:
-        """The values of the rule's vouched selectors. Raises Problem or Unauthorized."""
-        vouched = await self._verify(rule, rule.jwt, sources) if rule.jwt else {}
-        if rule.authorize_path is None:
+    async def vouch(
+        self, caller: Caller, rule: Rule, sources: Sources, also: Iterable[Selector], trace: Trace
+    ) -> Vouched:
+        """The values of the rule's vouched selectors, and of any in `also` that can be had.
+
+        Raises Problem or Unauthorized.
+        """
+        selectors = [*rule.vouched_selectors, *also]
+        vouched = await self._verify(rule, rule.jwt, sources, selectors) if rule.jwt else {}
+        if (path := rule.authorize_path) is None:
             return vouched
         with trace.span("authorize"):
-            return {**vouched, **await self._authorize(caller, rule, rule.authorize_path)}
+            return {**vouched, **await self._authorize(caller, rule, path, selectors)}
 
-    async def _verify(self, rule: Rule, check: TokenCheck, sources: Sources) -> Vouched:
+    async def _verify(
+        self, rule: Rule, check: TokenCheck, sources: Sources, selectors: list[Selector]
+    ) -> Vouched:
         claims, vouched = await self._verifier.claims(check, sources.headers), {}
-        for each in rule.vouched_selectors:
+        for each in selectors:
             if each.source == "jwt":
                 vouched[each] = values = claim_texts(claims, each.name)
-                if not values and each in rule.scope_selectors:
+                if not values and each in rule.keying.selectors:
                     raise self._verifier.refusal(f"it has no text or number at {each}")
         return vouched
 
-    async def _authorize(self, caller: Caller, rule: Rule, path: str) -> Vouched:
-        selectors = [each for each in rule.vouched_selectors if each.source != "jwt"]
+    async def _authorize(
+        self, caller: Caller, rule: Rule, path: str, selectors: list[Selector]
+    ) -> Vouched:
+        selectors = [each for each in selectors if each.source != "jwt"]
         reads_body = any(each.source == "auth_body" for each in selectors)
         dropped = _NOT_ASKED_WITH | {b"accept-encoding"} if reads_body else _NOT_ASKED_WITH
         fields = caller.fields(self._backend, dropped)
@@ -79,8 +89,9 @@ class Credentials:
             raise _unavailable(rule, f"it answered {answer.status}")
         document = _json_of(answer) if reads_body else None
         vouched = {each: _values(each, answer, document) for each in selectors}
-        for each, values in vouched.items():
-            if not values and (each.source == "auth" or each in rule.scope_selectors):
+        for each in rule.vouched_selectors:
+            is_needed = each.source == "auth" or each in rule.keying.selectors
+            if each.source != "jwt" and is_needed and not vouched[each]:
                 kind = "header" if each.source == "auth" else "member"
                 raise _unavailable(rule, f"its answer has no {each.name} {kind}")
         return vouched

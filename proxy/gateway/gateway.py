@@ -4,15 +4,15 @@ import time
 
 from proxy.config import Settings
 from proxy.core.errors import Problem
-from proxy.core.identity import may_have_key
+from proxy.core.identity import NotGuarded
 from proxy.core.requests import Fetch
-from proxy.core.routes import Match, match
+from proxy.core.route_tables import Route
 from proxy.core.selectors import Sources
 from proxy.engine.engine import Engine
 from proxy.engine.tickets import Room, Ticket
 from proxy.gateway import replies
 from proxy.gateway.credentials import Credentials
-from proxy.gateway.intake import Intake
+from proxy.gateway.intake import Intake, may_have_key
 from proxy.gateway.line import HttpLine
 from proxy.gateway.lookup import Lookup, lookup_asked
 from proxy.gateway.passthrough import Passthrough
@@ -46,7 +46,6 @@ class Gateway:
         self.apply(settings)
 
     def apply(self, settings: Settings) -> None:
-        self._rules = settings.rules
         self._credentials.apply(settings.rules)
         self._with_lookup = tuple(rule for rule in settings.rules if rule.lookup)
 
@@ -56,12 +55,16 @@ class Gateway:
         return bool(self._engine.attempts.open or self._shadow.observations)
 
     async def handle(self, caller: Caller) -> None:
-        if self._with_lookup and (found := lookup_asked(self._with_lookup, caller)):
-            head = Sources(caller.headers, caller.query, found.path_values)
-            its_ticket = Ticket(self._rooms[found.rule.mode], found.rule, head)
-            await self._lookup.answer(caller, found.rule, head, its_ticket, is_open=self.is_open)
+        routing = self._engine.route_tables.routing
+        if self._with_lookup and (asked := lookup_asked(self._with_lookup, caller)):
+            head, route = (
+                Sources(caller.headers, caller.query, asked.path_values),
+                routing.lookup_route(asked),
+            )
+            its_ticket = Ticket(self._rooms[route.rule.mode], route.rule, head)
+            await self._lookup.answer(caller, route, head, its_ticket, is_open=self.is_open)
             return
-        found = match(self._rules, caller.method, caller.path)
+        found = routing.route(caller.method, caller.path)
         try:
             if found and (ticket := self._ticket_if_guarded(caller, found)):
                 try:
@@ -83,27 +86,29 @@ class Gateway:
             metrics.requests(rule.name if rule else "none", problem.code).inc()
             await replies.send_own(caller, rule, replies.refusal(problem))
 
-    def _ticket_if_guarded(self, caller: Caller, found: Match) -> Ticket | None:
+    def _ticket_if_guarded(self, caller: Caller, found: Route) -> Ticket | None:
         rule, head = found.rule, Sources(caller.headers, caller.query, found.path_values)
-        if rule.mode != "off" and (rule.required or may_have_key(rule, head)):
+        if rule.mode != "off" and (rule.required or may_have_key(found, head)):
             return Ticket(self._rooms[rule.mode], rule, head)
         return None
 
-    async def _enforce(self, caller: Caller, found: Match, ticket: Ticket) -> bool:
+    async def _enforce(self, caller: Caller, found: Route, ticket: Ticket) -> bool:
         """False if the request turns out to need no key and to have none."""
         rule, began_at, keyed = found.rule, time.monotonic(), None
         trace = self._tracer.begin(caller.method, rule.name, caller.headers)
         try:
             caller.check()
             request = await self._intake.read(caller, found, ticket)
-            if (keyed := await self._intake.find_key(rule, request, ticket)) is None:
-                trace.end("passthrough", None)
-                return False
+            if (keyed := await self._intake.find_key(found, request, ticket)) is None:
+                raise NotGuarded
             call = await self._intake.identify(caller, keyed, ticket, trace)
             if not self.is_open:
                 raise Problem("database_unavailable")
             line = HttpLine(caller, call, self._backend, self._limits.response_body)
             reply = await self._engine.guard.answer(call, line)
+        except NotGuarded:
+            trace.end("passthrough", None)
+            return False
         except replies.REFUSALS as error:
             reply = replies.refused(error, rule)
         await replies.send(caller, rule, reply, keyed and keyed.key.text, trace, began_at)

@@ -7,6 +7,7 @@ from proxy.core.answers import Answer
 from proxy.core.cors import preflight
 from proxy.core.errors import Problem
 from proxy.core.records import Record
+from proxy.core.route_tables import Route
 from proxy.core.routes import Match, match_lookup
 from proxy.core.rules import Rule
 from proxy.core.selectors import Sources
@@ -19,7 +20,7 @@ from proxy.http.caller import Caller
 from proxy.telemetry.traces import NO_TRACE
 
 
-def lookup_asked(rules: tuple[Rule, ...], caller: Caller) -> Match | None:
+def lookup_asked(rules: tuple[Rule, ...], caller: Caller) -> Match[Rule] | None:
     """For a GET on a route's `lookup`, and for its preflight if the route has `cors`."""
     if caller.method == "GET":
         return match_lookup(rules, caller.path)
@@ -34,8 +35,9 @@ class Lookup:
         self._intake, self._guard = intake, guard
 
     async def answer(
-        self, caller: Caller, rule: Rule, head: Sources, ticket: Ticket, *, is_open: bool
+        self, caller: Caller, route: Route, head: Sources, ticket: Ticket, *, is_open: bool
     ) -> None:
+        rule = route.rule
         if caller.method == "OPTIONS":
             asked = ", ".join(caller.headers.getall("Access-Control-Request-Headers", ()))
             allowed = preflight(b"GET", asked.encode(errors="surrogateescape"))
@@ -45,7 +47,7 @@ class Lookup:
         try:
             caller.check()
             ticket.take_place()
-            identity = await self._intake.identify_lookup(caller, rule, head)
+            identity = await self._intake.identify_lookup(caller, route, head)
             key = identity.key.text
             if not is_open:
                 raise Problem("database_unavailable")

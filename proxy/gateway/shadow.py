@@ -4,9 +4,9 @@ import asyncio
 
 from proxy.core.answers import Answer
 from proxy.core.errors import Broken, NotSent, Overloaded, Problem
+from proxy.core.identity import NotGuarded
 from proxy.core.requests import Request
-from proxy.core.routes import Match
-from proxy.core.rules import Rule
+from proxy.core.route_tables import Route
 from proxy.engine.observer import Observer, Seen, Sighting
 from proxy.engine.tickets import Ticket
 from proxy.gateway.credentials import Unauthorized
@@ -68,7 +68,7 @@ class Shadow:
         self._max_answer_bytes = max_answer_bytes
         self.observations: set[asyncio.Task[None]] = set()
 
-    async def relay(self, caller: Caller, found: Match, ticket: Ticket, *, is_open: bool) -> None:
+    async def relay(self, caller: Caller, found: Route, ticket: Ticket, *, is_open: bool) -> None:
         rule = found.rule
         caller.check()
         try:
@@ -81,7 +81,7 @@ class Shadow:
         copy = _Copy(ticket, self._max_answer_bytes, rule.terms.deadline_s)
         ticket.retain()
         observation = asyncio.create_task(
-            self._observe(caller, rule, request, ticket, copy.sighting if is_open else None)
+            self._observe(caller, found, request, ticket, copy.sighting if is_open else None)
         )
         self.observations.add(observation)
         observation.add_done_callback(self.observations.remove)
@@ -97,27 +97,28 @@ class Shadow:
     async def _observe(
         self,
         caller: Caller,
-        rule: Rule,
+        route: Route,
         request: Request,
         ticket: Ticket,
         sighting: Sighting | None,
     ) -> None:
-        keyed = None
+        rule, keyed = route.rule, None
 
         def count(outcome: str) -> None:
             metrics.SHADOW.labels(rule.name, outcome).inc()
             log.info("shadow", route=rule.name, key=keyed and keyed.key.text, outcome=outcome)
 
         try:
-            if (keyed := await self._intake.find_key(rule, request, ticket)) is None:
-                count("passthrough")
-                return
+            if (keyed := await self._intake.find_key(route, request, ticket)) is None:
+                raise NotGuarded
             call = await self._intake.identify(caller, keyed, ticket, NO_TRACE)
             if sighting is None:
                 raise Problem("database_unavailable")
             await self._observer.observe(call, sighting, count)
         except Problem as problem:
             count(problem.code)
+        except NotGuarded:
+            count("passthrough")
         except Unauthorized:
             count("unauthorized")
         except Exception as error:

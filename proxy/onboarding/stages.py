@@ -55,11 +55,11 @@ async def staged(file: Settings, database_url: str, patience_s: float) -> AsyncI
         }
         settings = file.model_copy(update=own)
         with closing(Store.connect(database_url, settings)) as store:
-            await prepare(store, settings, accept_key_change=False)
+            membership = await prepare(store, settings, accept_key_change=False)
             worker = Worker(settings, database_url, listening)
             running = asyncio.create_task(worker.run())
             try:
-                await worker.open()
+                await worker.open(membership)
                 yield Stage(f"http://127.0.0.1:{listening.getsockname()[1]}", tap, store)
             finally:
                 await worker.stop(0)

@@ -1,5 +1,6 @@
 """Claiming keys, and reading the records of keys that are taken."""
 
+import asyncio
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from proxy.core.records import Claim, Record
 from proxy.core.terms import Terms
 from proxy.core.transitions import State
 from proxy.store import statements
-from proxy.store.batcher import Batchers
+from proxy.store.batcher import Batcher, Batchers
 from proxy.store.database import Row, Unavailable
 from proxy.store.owners import BULKY_BYTES, Owners
 
@@ -36,7 +37,7 @@ class Claims(Owners):
             if found is not None:
                 if found.state is not State.EXPIRED:
                     return found
-                await self._deletions.of(claim.id).submit(claim.id)
+                await self.delete_if_expired(claim.id)
         raise Unavailable("the record keeps changing")
 
     async def take_over(self, doubtful: Record, bid: Claim) -> Claim | None:
@@ -63,6 +64,15 @@ class Claims(Owners):
         """None if the key is free."""
         found = await self._reads.admit(record_id).submit(record_id)
         return None if found is None or found.state is State.EXPIRED else found
+
+    async def read_all(self, ids: list[bytes]) -> list[Record]:
+        """Those that are live. On one node they travel in one batch."""
+        batchers = [self._reads.admit(each) for each in ids]
+        found = await asyncio.gather(*map(Batcher.submit, batchers, ids))
+        return [each for each in found if each is not None and each.state is not State.EXPIRED]
+
+    async def delete_if_expired(self, record_id: bytes) -> None:
+        await self._deletions.of(record_id).submit(record_id)
 
     def has_fingerprint(self, record: Record, fingerprint: bytes) -> bool | None:
         """None if the key that the record's is sealed with is lost."""
@@ -169,6 +179,8 @@ def in_order(ids: list[bytes], rows: list[Row]) -> list[Record | None]:
 def record_of(row: Row) -> Record:
     """Never raises, or one odd row would fail its whole batch. It is refused by itself later."""
     record_id, state, attempt, attempts, owner, fingerprint, terms, age_s, status, size, body = row
+    if terms == "fence":
+        return Record(record_id, State.IN_FLIGHT, attempt, 1, None, b"", None, age_s, is_fence=True)
     state, terms = _STATES.get(state), Terms.from_stored(terms)
     if state is None:
         state, terms = State.IN_DOUBT, None

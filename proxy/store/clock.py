@@ -28,6 +28,10 @@ _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _Fetch = Callable[..., Awaitable[Sequence[Any]]]
 
 
+def steady_time() -> float:
+    return time.clock_gettime(_STEADY)
+
+
 class Offset(NamedTuple):
     """What the server's clock is ahead of ours. A slow answer leaves a wide range."""
 
@@ -91,6 +95,12 @@ class Clock:
         values = self._values
         values["clock_predicted"] = time.clock_gettime(_STEADY) + self._offset.least
         return text, *arguments, *[values[name] for name in names]
+
+    async def time_without_steps(self) -> float:
+        """The server's Unix time, as it would be if its clock had never stepped."""
+        if not self.is_known:
+            await self.look()
+        return steady_time() + self._offset.least - self._history.total_s
 
     async def look(self) -> None:
         if not self.is_known:  # many may ask at once, and none should wait for another's failure

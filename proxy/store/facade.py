@@ -8,17 +8,18 @@ from proxy.config import Settings
 from proxy.store.citus import Nodes
 from proxy.store.decisions import Decisions
 from proxy.store.doubts import Doubts
+from proxy.store.fences import Fences
 from proxy.store.inspection import Inspection
 from proxy.store.listings import Listings
 from proxy.store.retention import Pruner
-from proxy.store.routes import Routes
+from proxy.store.route_tables import RouteTables
 from proxy.store.schema import Schema
 from proxy.store.shadows import Shadows
 from proxy.store.sweeper import Sweeper
 from proxy.store.vault import Vault
 
 
-class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Routes, Schema, Inspection):
+class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Schema, Inspection):
     """Each base is one job, with its SQL in the file of the same name. Any step may raise
     Unavailable. Values are sealed on the way in and opened on the way out."""
 
@@ -33,6 +34,8 @@ class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Routes, Schem
     ) -> None:
         nodes = Nodes(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
         super().__init__(nodes, Vault(keys), lease_s)
+        self.route_tables = RouteTables(nodes)
+        self.fences = Fences(nodes, self.route_tables)
 
     @classmethod
     def connect(cls, url: str, settings: Settings) -> Self:
@@ -57,6 +60,7 @@ class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Routes, Schem
             self.keep_renewing(),
             self.keep_giving_back(),
             self.keep_sweeping(),
+            self.fences.keep_sweeping(),
         )
 
     def log_cures(self, are_logged: bool) -> None:

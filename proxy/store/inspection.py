@@ -20,8 +20,7 @@ PRIVILEGES = {
     "idempotency_announced": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_events": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_clocks": ("SELECT", "INSERT", "UPDATE"),
-    "idempotency_keyings": ("SELECT", "INSERT", "UPDATE"),
-    "idempotency_routes": ("SELECT", "INSERT", "UPDATE"),
+    "idempotency_route_tables": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_audit": ("SELECT", "INSERT"),
     "idempotency_migrations": ("SELECT",),
 }

@@ -164,7 +164,7 @@ def test_among_many_routes_the_first_match_wins(write):
     routes.insert(20, "{path: '/*/{id}', name: middle}")
     rules = load(write(f"routes: [{', '.join(routes)}]"), UPSTREAM).rules
     early, late = match(rules, "POST", "/R19/A:go"), match(rules, "POST", "/r20/A:go")
-    assert (early.rule, early.path_values, late.rule.name) == (rules[19], {"id": "A"}, "middle")
+    assert (early.rule, early.path_values["id"], late.rule.name) == (rules[19], "A", "middle")
     found = match_lookup(rules, "/k7/Key%2F1.json")
     assert (found.rule, found.path_values) == (rules[7], {"key": "Key/1"})
     assert match_lookup(rules, "/k7/key") is None

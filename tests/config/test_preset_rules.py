@@ -41,7 +41,9 @@ class Preset:
         if not (offered := offered_keys(rule.keying, sources)) and not rule.required:
             return None
         try:
-            return identify(rule, sources, valid_key(rule.keying, offered, rule.max_key_length)).id
+            return identify(
+                rule.keying, "", sources, valid_key(rule.keying, offered, rule.max_key_length)
+            ).id
         except Problem as problem:
             return problem.code
 

@@ -57,4 +57,4 @@ def key_in(its_keying, found):
 
 def identity(its_rule, key, **headers):
     found = sources(key, **headers)
-    return identify(its_rule, found, key_in(its_rule.keying, found))
+    return identify(its_rule.keying, its_rule.keying_mark, found, key_in(its_rule.keying, found))

@@ -6,9 +6,13 @@ import pytest
 
 from proxy.core.digests import scope_digest
 from proxy.core.identity import may_be_anonymous
+from proxy.core.keying import Keying
 from proxy.core.keys import Key
 from proxy.core.origins import Origin, read_origin, stored_origin
+from proxy.core.paths import PathPattern
+from proxy.core.records import Record
 from proxy.core.selectors import Selector
+from proxy.core.transitions import State
 from tests.core.rules import UUID, identity, key_in, keying, rule, sources
 
 UNIQUE = rule(keying=keying(namespace="header:x-shop", unique_keys="uuids"))
@@ -36,6 +40,10 @@ def test_lenient_spellings(sent, key):
     assert key_in(keying(), sources(sent)).text == sent
 
 
+def record_of(who):
+    return Record(who.id, State.COMPLETED, "", 1, who.owner, b"", None, 0)
+
+
 @pytest.mark.parametrize(
     ("key", "is_unique"),
     [
@@ -51,7 +59,8 @@ def test_lenient_spellings(sent, key):
 def test_only_a_key_that_holds_a_uuid_is_one_record_for_all_callers(key, is_unique):
     one, other = (identity(UNIQUE, key, authorization=name) for name in "ab")
     assert (one.id == other.id) == is_unique
-    assert one.owns(one.owner) and one.owns(other.owner) != is_unique
+    assert is_unique == (one.owner != other.owner)
+    assert one.owns(record_of(one)) and not one.owns(record_of(other))
     assert identity(UNIQUE, key, authorization="a", x_shop="2").id != one.id
 
 
@@ -73,14 +82,13 @@ def test_the_stored_digests_of_a_unique_key():
     assert found.owner == sha256(b"owner" + scope + key).digest()[:16]
 
 
-def test_a_second_keying_leads_where_it_would_by_itself():
-    old, new, headers = keying(), keying("header:x-shop"), {"authorization": "a", "x_shop": "1"}
-    both = identity(rule(keying=new, also_look_up=old), "k", **headers)
-    assert [both.other_id, both.id] == [
-        identity(rule(keying=each), "k", **headers).id for each in (old, new)
-    ]
-    for keyless in (keying(key="header:x-other"), keying(format="uuid")):
-        assert identity(rule(also_look_up=keyless), "k").other_id is None
+def test_a_stored_scheme_reads_back_as_it_was():
+    pattern = PathPattern.parse("/{shop}/{id}:{verb}")
+    scheme = keying("header:a jwt:sub", namespace="path:verb path:**", key_spelling="lenient")
+    stored = scheme.stored(pattern)
+    shape = PathPattern.from_stored(pattern.stored_shape, Keying.path_places(stored))
+    assert Keying.from_stored(stored).stored(shape) == stored
+    assert shape.values(["s", "7:capture"])["verb"] == "capture"
 
 
 @pytest.mark.parametrize(

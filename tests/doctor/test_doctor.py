@@ -159,17 +159,19 @@ async def test_the_grants_that_it_prints_are_the_cure(doctor, database_url):
 
 async def test_a_change_that_would_be_refused_is_found(doctor, database_url, tmp_path):
     await migrate(database_url)
-    settings = settings_from(tmp_path, database={"url": database_url})
+    by_token = {"scope": "jwt:sub", "jwt": {"secret": "s" * 32}}
+    settings = settings_from(tmp_path, database={"url": database_url}, defaults=by_token)
     database = Store.connect(database_url, settings)
-    await database.remember_rules(settings.rules, accept_change=False)
+    await database.route_tables.join(settings.rules)
     database.close()
-    changed = {"defaults": {"scope": "header:X-Shop"}}
-    assert (await doctor(database_url, **changed))["key-change"].level == "ok"
-    await add_records(database_url, 1)
-    finding = (await doctor(database_url, **changed))["key-change"]
+    assert not (await doctor(database_url, defaults=by_token)).of("earlier-schemes")
+
+    findings = await doctor(database_url, defaults=by_token | {"scope": "header:X-Shop"})
+    assert findings["key-change"].level == "ok"
+    assert "scope was [jwt:sub], now [header:x-shop] (until" in findings["earlier-schemes"].lines[0]
+    finding = (await doctor(database_url, defaults={"scope": "header:X-Shop"}))["key-change"]
     assert finding.level == "error"
-    assert "now [header:x-shop]" in finding.message
-    assert (await doctor(database_url))["key-change"].level == "ok"
+    assert "keep `jwt`" in finding.lines[0]
 
 
 async def test_live_records_are_counted_by_each_key_that_they_need(doctor, database_url):

@@ -20,9 +20,6 @@ from proxy.telemetry.traces import NO_TRACE
 from tests.core.rules import UUID, identity, keying, rule, sources
 from tests.rig import PATIENCE, eventually, sql
 
-OLD, NEW = keying(), keying("header:x-shop")
-SHOP = {"authorization": "a", "x_shop": "1"}
-
 
 class Till:
     """A line to a backend that is a list."""
@@ -102,17 +99,6 @@ async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
     assert (await look_up(identity(unique, UUID, authorization="a"))).state is State.COMPLETED
     with pytest.raises(Problem, match="caller_changed"):
         await look_up(identity(unique, UUID, authorization="b"))
-
-
-async def test_racers_under_two_keyings_step_back_and_leave_no_claim(till, database_url):
-    behind, ahead = rule(keying=OLD, also_look_up=NEW), rule(keying=NEW, also_look_up=OLD)
-    replies = await asyncio.gather(till.pay("k", behind, **SHOP), till.pay("k", ahead, **SHOP))
-    assert [reply.outcome for reply in replies] == ["in_progress"] * 2
-    assert not till.ledger and not await sql(database_url, "SELECT FROM idempotency_records")
-
-    paid = await till.pay("k", behind, **SHOP)
-    retries = await asyncio.gather(*(till.pay("k", ahead, **SHOP) for _ in range(5)))
-    assert {reply.answer.body for reply in retries} == {paid.answer.body}
 
 
 async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(till, store, database_url):

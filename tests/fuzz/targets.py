@@ -127,7 +127,7 @@ def key(data):
         with suppress(Problem):
             valid = rules.key_in(keying, sources)
             assert valid.text and "\0" not in valid.text
-            assert len(identity.identify(rule, sources, valid).id) == 32
+            assert len(identity.identify(keying, "", sources, valid).id) == 32
             assert json.dumps(identity.remembered(rule, sources), ensure_ascii=False).encode()
             assert read_origin(stored_origin(rule, value, valid.spellings))
 

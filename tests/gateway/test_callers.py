@@ -155,5 +155,6 @@ async def test_an_optional_key_moves_from_the_body_to_a_header(start, backend):
 
     xml = {"body": b"<pay/>", "headers": {"Content-Type": "text/xml"}}
     assert [(await ahead.pay("k", **xml)).replayed for _ in range(2)] == [False, True]
-    assert (await behind.pay("k", **xml)).code == "request_invalid"
+    assert (await behind.pay("k", **xml)).replayed
+    assert (await behind.pay("new", **xml)).code == "request_invalid"
     assert len(backend.ledger) == 7

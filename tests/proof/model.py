@@ -38,7 +38,7 @@ _ANSWERS = {
 @cache
 def step_for(state, owner=None, caller=_CALLER):
     """For a request that is the same as the record's."""
-    record = Record(b"", state, "", 1, owner, b"", _RULE.terms, 0, 201, 1)
+    record = Record(caller.id, state, "", 1, owner, b"", _RULE.terms, 0, 201, 1)
     return decide(caller, None if state is State.ABSENT else record, is_same=True)
 
 

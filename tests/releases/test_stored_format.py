@@ -44,7 +44,6 @@ async def check_doubt(proxy, key):
     assert doubt["remembered"] == {"order": "order-1"}
 
 
-@pytest.mark.xfail(strict=True, reason="the start-up guard refuses the new defaults")
 async def test_the_rows_of_release_1(restore, start, backend):
     await restore(1, migrations=1)
     proxy = await start(encryption=SEALED_WITH)

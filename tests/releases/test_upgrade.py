@@ -58,10 +58,9 @@ async def check_records(proxy, backend, name, answers):
 
 
 plain_and_sealed = pytest.mark.parametrize("keys", [[], [new_key()]], ids=["plain", "sealed"])
-REFUSED = pytest.mark.xfail(strict=True, reason="the start-up guard refuses the new defaults")
 FILES = [
-    pytest.param(1, {}, id="release 1", marks=REFUSED),
-    pytest.param(2, {}, id="release 2", marks=REFUSED),
+    pytest.param(1, {}, id="release 1"),
+    pytest.param(2, {}, id="release 2"),
     pytest.param(2, {"edition": 2}, id="release 2, edition 2"),
 ]
 
@@ -84,7 +83,7 @@ async def test_what_a_release_stored_opens(
 
 
 @plain_and_sealed
-async def test_release_2_serves_beside_this_one_and_after_it(released, start, backend, keys):
+async def test_release_2_serves_beside_this_one_until_it_stops(released, start, backend, keys):
     fields = {"edition": 2, "defaults": RULE, "encryption": {"keys": keys}}
     old = await start(command=released(2), **fields)
     of_old = await leave_records(old, backend, "old")
@@ -97,13 +96,15 @@ async def test_release_2_serves_beside_this_one_and_after_it(released, start, ba
     assert len({reply.body for reply in replies}) == len(backend.ledger) - charges == len(raced)
 
     of_new = await leave_records(new, backend, "new")
-    assert await new.stop() == 0
-    await old.restart()
     await check_records(old, backend, "new", of_new)
     assert not new.logged(level="error") and not old.logged(level="error")
 
+    # It cannot see the schemes that the database remembers, so it must not start again.
+    assert await old.stop() == 0
+    await old.start(ready=False)
+    assert await old.ended() == 1
 
-@REFUSED
+
 async def test_a_rolling_restart_from_release_2_with_no_edition(released, start, backend):
     """The two releases find records differently, so a retry at the old one may be refused."""
     old = await start(command=released(2))
@@ -116,6 +117,25 @@ async def test_a_rolling_restart_from_release_2_with_no_edition(released, start,
         at_old = await old.pay(key)
         assert at_old.status == 409 or at_old.body == first.body
     assert len(backend.ledger) == len(paid)
+
+
+async def test_the_routes_of_release_2_keep_their_order_and_their_schemes(released, start, backend):
+    routes = [
+        {"path": "/v1/{shop}/pay:{how}", "namespace": ["path:shop", "path:how"]},
+        {"path": "/v1/**", "scope": "header:X-Shop", "also_look_up": {"key": "body:reference"}},
+        {"path": "/removed", "namespace": "path:**"},
+        {"path": "/**", "namespace": "body:currency"},
+    ]
+    requests = {"a": "/v1/7/pay:card", "b": "/v1/refunds", "c": "/removed", "d": "/other"}
+    old, shop = await start(command=released(2), routes=routes), {"X-Shop": "1"}
+    paid = {key: await old.pay(key, path=path, headers=shop) for key, path in requests.items()}
+    await old.reconfigure(routes=[*routes[:2], routes[2] | {"mode": "off"}, routes[3]])
+    await old.stop()
+
+    new = await start(routes=[{"path": "/**", "namespace": "header:X-Shop"}])
+    for key, path in requests.items():
+        assert (await new.pay(key, path=path, headers=shop)).body == paid[key].body
+    assert len(backend.ledger) == len(requests)
 
 
 def test_without_history_it_says_so(monkeypatch, tmp_path):

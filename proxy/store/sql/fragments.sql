@@ -59,3 +59,7 @@ alike(:keying::text) AS keying
 -- name: claimed
 -- The columns that {claims} fills.
 id, attempt, key, path, origin, owner, fingerprint, remembered, route, method, terms, keying
+
+-- name: is_fence
+-- The row is no record. See fences.sql.
+r.terms = 'fence'

@@ -45,7 +45,8 @@ WHERE NOT has_function_privilege(to_regproc(name), 'EXECUTE');
 -- name: keys_of_next_records
 -- The records after id :after, grouped by the keys that seal them. vault.py has the layouts.
 WITH piece AS MATERIALIZED (
-    SELECT id, coalesce(expires_at, 'infinity') AS expires_at, {state} <> 'expired' AS is_live,
+    SELECT id, coalesce(expires_at, 'infinity') AS expires_at,
+        {state} <> 'expired' AND NOT {is_fence} AS is_live,
         CASE WHEN octet_length(fingerprint) > 32 THEN substr(fingerprint, 1, 4) END AS fingerprint,
         substr(answer, 1, 5) AS answer,
         substr(remembered, 1, 5) AS remembered

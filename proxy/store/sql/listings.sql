@@ -21,11 +21,13 @@ ORDER BY claimed_at, id
 LIMIT :limit;
 
 -- name: walk_expiring
--- The last to expire first, which among records of one ttl is the newest first.
+-- The last to expire first, which among records of one ttl is the newest first. Beyond 4,000 years
+-- there are only fences.
 SELECT * FROM (
     SELECT expires_at AS at, id, {state} AS state, route, claimed_at
     FROM idempotency_records AS r
-    WHERE expires_at > now() AND expires_at <= :at AND (expires_at < :at OR id > :after_id)
+    WHERE expires_at > now() AND expires_at <= least(:at, now() + interval '4000 years')
+        AND (expires_at < :at OR id > :after_id)
     ORDER BY expires_at DESC
     FETCH FIRST :limit ROWS WITH TIES
 ) AS stretch
@@ -47,7 +49,7 @@ SELECT id, attempt::text, attempts, {state} AS state,
     lease_until, completed_at, expires_at,
     doubt_reason, probes, probed_at, probe_result, reopened_at, late_status
 FROM idempotency_records AS r
-WHERE id = ANY (:ids);
+WHERE id = ANY (:ids) AND NOT {is_fence};
 
 -- name: audit
 SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced

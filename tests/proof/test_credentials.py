@@ -1,14 +1,10 @@
-"""Every interleaving of requests with one key, under different credentials or different rules.
+"""Every interleaving of requests with one key, under different credentials.
 
-Ids, owners and decisions are the product's own. The steps are those of Guard._claim: look, claim,
-look under the other keying, then send or give the claim back. A proxy may crash between any two.
+Ids, owners and decisions are the product's own. A proxy may crash between any two steps.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
-
-import pytest
 
 from proxy.core.decision import Step
 from proxy.core.transitions import DOUBTFUL, Event, State, after
@@ -24,7 +20,7 @@ class Row(NamedTuple):
 
 class Request(NamedTuple):
     sender: int  # its place among the model's senders
-    phase: str = "look"  # then "claim", "look again", "send", "record" and "gone"
+    phase: str = "claim"  # then "send", "record" and "gone"
     has_charged: bool = False
     was_shown: int | None = None  # the request whose answer it got
 
@@ -49,7 +45,6 @@ class World(NamedTuple):
 class Model:
     senders: tuple  # an identity for each pair of a credential and a proxy's rule
     requests: int = 3
-    looks_again: bool = True
 
     start = World()
 
@@ -72,7 +67,7 @@ class Model:
 
     def _go_on(self, world, number, request):
         who, rows = self.senders[request.sender], dict(world.rows)
-        own, other = rows.get(who.id), rows.get(who.other_id)
+        own = rows.get(who.id)
 
         def answered_by(row, world):
             step = step_for(row.state, row.owner, who)
@@ -81,19 +76,11 @@ class Model:
             return world.changed(number, phase="gone", was_shown=shown)
 
         match request.phase:
-            case "look" if other:
-                return answered_by(other, world)
-            case "look":
-                return world.changed(number, phase="claim")
             case "claim" if own:
                 return answered_by(own, world)
             case "claim":
                 won = world.written(who.id, Row(State.ABSENT, number, who.owner), Event.CLAIM)
-                return won.changed(number, phase="look again" if self.looks_again else "send")
-            case "look again" if other:
-                return answered_by(other, world.written(who.id, own, Event.NO_EFFECT))
-            case "look again":
-                return world.changed(number, phase="send")
+                return won.changed(number, phase="send")
             case "send":
                 return world.changed(number, phase="record", has_charged=True)
         return world.written(who.id, own, Event.SUCCEED).changed(number, phase="gone")
@@ -118,21 +105,7 @@ def senders(key, rules, credentials="a"):
     )
 
 
-def three_steps(old, new):
-    return [
-        rule(keying=old),
-        rule(keying=old, also_look_up=new),
-        rule(keying=new, also_look_up=old),
-        rule(keying=new),
-    ]
-
-
 UNIQUE = keying(unique_keys="uuids")
-CHANGES = {
-    "a scope": ("order-1", keying(), keying("header:x-shop")),
-    "a unique key's scope": (UUID, UNIQUE, keying("header:x-shop", unique_keys="uuids")),
-    "unique_keys": (UUID, keying(), UNIQUE),
-}
 
 
 def test_two_credentials_racing_on_a_unique_key_pay_once_and_see_only_their_own():
@@ -145,19 +118,3 @@ def test_two_credentials_racing_on_a_unique_key_pay_once_and_see_only_their_own(
 
 def test_without_unique_keys_a_new_credential_pays_again():
     assert not holds(Model(senders(UUID, [rule()], "ab"), requests=2))
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_proxies_one_step_apart_never_both_forward(change):
-    key, old, new = CHANGES[change]
-    _, behind, ahead, _ = three_steps(old, new)
-    assert holds(Model(senders(key, [behind, ahead])))
-    for rules in pairwise(three_steps(old, new)):
-        assert holds(Model(senders(key, rules), requests=2))
-
-
-def test_a_step_cannot_be_skipped_nor_the_second_look():
-    key, old, new = CHANGES["a scope"]
-    first, behind, ahead, _ = three_steps(old, new)
-    assert not holds(Model(senders(key, [first, ahead]), requests=2))
-    assert not holds(Model(senders(key, [behind, ahead]), requests=2, looks_again=False))
