@@ -11,9 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import report
-from proxy.core.bodies import Body, examine
-from proxy.core.terms import Terms
-from proxy.engine.offloader import INLINE_BYTES, timed
+from proxy.bodies.fingerprint import examine
+from proxy.bodies.pool import INLINE_BYTES, timed
+from proxy.core.records import RecordPolicy
+from proxy.messages import Body
 from tests.http.support import MIB, memory
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
@@ -87,7 +88,7 @@ def measure(shape, size):
     this = multiprocessing.current_process()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, started = memory(this), time.process_time()
-    timed(examine, body, Terms("canonical", (), 1, 1, "hold"))
+    timed(examine, body, RecordPolicy("canonical", (), 1, 1, "hold"))
     return (time.process_time() - started) * 1000, (memory(this) - before) / MIB
 
 

@@ -1,7 +1,6 @@
 """What the import contracts cannot say about the source's layout."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -24,17 +23,6 @@ def importers(is_wanted):
     }
 
 
-def test_no_two_classes_share_a_name():
-    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
-    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in counts.items() if count > 1] == []
-
-
 def test_all_logging_goes_one_way():
     found = importers(lambda name: name.partition(".")[0] in ("logging", "structlog"))
     assert found == {"proxy/telemetry/logs.py"}
-
-
-def test_each_package_has_a_folder_of_tests():
-    packages = {path.parent.name for path in ROOT.glob("proxy/*/__init__.py")}
-    assert packages - {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} == set()

@@ -53,7 +53,7 @@ async def _time_distribution(options):
         await records.reset(cluster.url, COPIED)
         with contextlib.closing(Store(cluster.url, timeout_s=rig.PATIENCE, lease_s=1)) as store:
             began = time.monotonic()
-            await store.distribute(SHARDS)
+            await store.schema.distribute(SHARDS)
             return time.monotonic() - began
 
 

@@ -9,9 +9,9 @@ from benchmarks.harness.processes import cpu_seconds
 from benchmarks.harness.servers import Postgres
 from proxy.config import load
 from proxy.core import digests
-from proxy.core.answers import Answer
-from proxy.core.records import Claim, Ending, new_attempt
+from proxy.core.records import AttemptResult, Claim, new_attempt
 from proxy.core.transitions import Event
+from proxy.messages import Response
 from proxy.store import Store
 from tests.rig import sql
 
@@ -29,13 +29,13 @@ async def run(options):
     settings, runs = load(None, needs_upstream=False), []
     async with Postgres() as postgres, asyncio.TaskGroup() as tasks:
         store = Store.connect(postgres.url, settings)
-        await store.migrate()
+        await store.schema.migrate()
         background = tasks.create_task(store.run())
         for number in range(0 if options.warm_up else 1, options.rounds + 1):
             for at_once in AT_ONCE:
                 await postgres.at_rest()
                 seconds = options.seconds if number else options.warm_up
-                run = await _measure(postgres, store, settings.rules[0].terms, at_once, seconds)
+                run = await _measure(postgres, store, settings.rules[0].policy, at_once, seconds)
                 report.progress(report.round_name(number, options.rounds), run)
                 if number:
                     runs.append(run)
@@ -78,10 +78,12 @@ async def _pay(store, terms, key):
     claim = Claim(
         record_id, new_attempt(), key, "payments", "POST", payment.GUARDED_PATH, terms, _DIGEST
     )
-    if await store.claim(claim) is None:
-        store.hold(claim)
-        answer = Answer(payment.STATUS, _HEADERS, (payment.ANSWER % key).encode())
-        await store.end(Ending(claim, Event.SUCCEED, status=answer.status, answer=answer))
+    if await store.records.claim(claim) is None:
+        store.attempts.hold(claim)
+        answer = Response(payment.STATUS, _HEADERS, (payment.ANSWER % key).encode())
+        await store.attempts.end(
+            AttemptResult(claim, Event.SUCCEED, status=answer.status, answer=answer)
+        )
 
 
 def _row(runs):

@@ -11,7 +11,7 @@ from proxy.admin.decisions import Bulk, Completion, Erasure, Reasoned, Release, 
 from proxy.admin.inputs import AuditFilter, RecordFilter
 from proxy.admin.refusals import Refusal
 from proxy.admin.views import View
-from proxy.engine.manual_decisions import Action
+from proxy.doubts.decisions import Action
 from proxy.http.internals import HttpProcessingError
 
 _LARGEST_BULK = 8 * 2**20

@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from proxy.admin.inputs import Input, Text, storable
-from proxy.core.answers import Answer
-from proxy.core.headers import HOP_BY_HOP
-from proxy.core.selectors import HEADER_NAME
+from proxy.messages import HEADER_NAME, HOP_BY_HOP, Response
 
 MAX_DECISIONS = 1000
 MAX_HEADER_BYTES = 8000  # in all; many clients read no more than 8 KiB
@@ -76,9 +74,9 @@ class GivenAnswer(Strict):
             raise ValueError(f"expected none with status {info.data['status']}")
         return storable(body)
 
-    def answer(self) -> Answer:
+    def answer(self) -> Response:
         fields = [(name.encode(), value.strip().encode()) for name, value in self.headers.items()]
-        return Answer(self.status, fields, self.body.encode())
+        return Response(self.status, fields, self.body.encode())
 
 
 class Release(Forcible, Reasoned):

@@ -41,7 +41,7 @@ async def readyz(request: web.Request) -> web.Response:
 async def scrape(request: web.Request) -> web.Response:
     context = request.app[CONTEXT]
     try:
-        count, oldest_s = await context.store.count_doubts(_DATABASE_WAIT_S)
+        count, oldest_s = await context.store.doubts.count(_DATABASE_WAIT_S)
     except Unavailable:
         metrics.DATABASE_UP.set(0)  # the doubt gauges keep their last values
     else:

@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from proxy.admin.refusals import Refusal
-from proxy.core.keys import UUID, unquoted
-from proxy.store.listed import Sought
+from proxy.rules.keys import UUID, unquoted
+from proxy.store.search import SearchQuery
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1000
@@ -108,7 +108,7 @@ class RecordFilter(AuditFilter):
     since: Moment | None = Field(None, description="Only records first claimed then or later.")
     until: Moment | None = Field(None, description="Only records first claimed then or earlier.")
 
-    def sought(self) -> Sought:
+    def sought(self) -> SearchQuery:
         name, _, value = (self.remembered or "").partition(":")
         shared = self.model_dump(include={"state", "route", "attempt", "since", "until"})
-        return Sought(self.spellings, remembered=(name, value) if name else None, **shared)
+        return SearchQuery(self.spellings, remembered=(name, value) if name else None, **shared)

@@ -2,9 +2,9 @@
 
 from proxy.admin.refusals import Refusal
 from proxy.admin.views import Entry
-from proxy.engine.manual_decisions import Action, Effect, Obstacle
+from proxy.doubts.decisions import Action, Effect, Obstacle
 from proxy.store import Unavailable
-from proxy.store.listed import Stored
+from proxy.store.search import RecordDetails
 
 MAYBE_RECORDED = " The decision may have been recorded: see the audit trail. Repeating it is safe."
 
@@ -49,7 +49,7 @@ def refusal_of(action: Action, effect: Effect) -> Refusal | None:
     return Refusal(code, detail, decided=Entry.of(earlier).model_dump(mode="json"))
 
 
-def _why_force(record: Stored) -> str:
+def _why_force(record: RecordDetails) -> str:
     if record.late_status is not None:
         return (
             f"force: the backend answered {record.late_status} after all, so a retry would pay "

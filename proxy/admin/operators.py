@@ -19,9 +19,9 @@ from proxy.admin.views import (
 from proxy.config import Settings
 from proxy.config.admin import OperatorRole
 from proxy.core.transitions import State
-from proxy.engine.manual_decisions import Action, Decider, Effect, Obstacle, Ruling
+from proxy.doubts.decisions import Action, Decider, Effect, Obstacle, Ruling
 from proxy.store import Store
-from proxy.store.listed import Stored
+from proxy.store.search import RecordDetails
 
 _STATE_AFTER = {"release": "absent", "reopen": "in_doubt"}
 
@@ -34,16 +34,18 @@ class Operator:
     async def records(self, wanted: RecordFilter) -> RecordPage:
         keys = wanted.spellings
         start = references.parse_cursor(wanted.cursor, "records", keys)
-        rows, end = await self.store.list_records(wanted.sought(), limit=wanted.limit, after=start)
+        rows, end = await self.store.search.list_records(
+            wanted.sought(), limit=wanted.limit, after=start
+        )
         shown = await self._shown(rows)
         return RecordPage(records=shown, next=references.cursor(end, "records", keys))
 
     async def record(self, public_id: str) -> RecordView:
         record_id, attempt = references.parse_id(public_id)
-        rows = await self.store.details([record_id])
+        rows = await self.store.search.details([record_id])
         if rows and rows[0].attempt == attempt:
             return (await self._shown(rows))[0]
-        earlier = (await self.store.last_decisions([record_id])).get((record_id, attempt))
+        earlier = (await self.store.search.last_decisions([record_id])).get((record_id, attempt))
         missing = Effect(None, Obstacle.NEW_ATTEMPT if rows else Obstacle.GONE, earlier)
         refusal = refusal_of("release", missing)
         assert refusal
@@ -52,7 +54,7 @@ class Operator:
     async def audit(self, wanted: AuditFilter) -> AuditPage:
         keys = wanted.spellings
         start = references.parse_cursor(wanted.cursor, "audit", keys)
-        rows, end = await self.store.list_audit(keys=keys, limit=wanted.limit, after=start)
+        rows, end = await self.store.search.list_audit(keys=keys, limit=wanted.limit, after=start)
         shown = [Entry.of(row) for row in rows]
         return AuditPage(entries=shown, next=references.cursor(end, "audit", keys))
 
@@ -97,9 +99,9 @@ class Operator:
         force = isinstance(order, Forcible) and order.force
         return Ruling(action, *references.parse_id(public_id), force, answer)
 
-    async def _shown(self, rows: list[Stored]) -> list[RecordView]:
+    async def _shown(self, rows: list[RecordDetails]) -> list[RecordView]:
         completed = [row.id for row in rows if row.state is State.COMPLETED]
-        reopenable = await self.store.reopenable(completed) if completed else set()
+        reopenable = await self.store.decisions.reopenable(completed) if completed else set()
         return [RecordView.of(row, can_reopen=(row.id, row.attempt) in reopenable) for row in rows]
 
 

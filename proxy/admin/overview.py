@@ -55,7 +55,7 @@ class Overview(View):
 
 async def gather(operator: str, store: Store, role: OperatorRole) -> Overview:
     try:
-        count, oldest_s = await store.count_doubts(_DATABASE_WAIT_S)
+        count, oldest_s = await store.doubts.count(_DATABASE_WAIT_S)
         doubt = DoubtsView(count=count, oldest_seconds=oldest_s)
     except Unavailable:
         doubt = None

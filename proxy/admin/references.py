@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from proxy.admin.refusals import Refusal
-from proxy.store.listed import Position
+from proxy.store.search import Position
 
 # The prefixes also keep a leading hyphen away from the command line.
 _ID = re.compile(r"rec_([A-Za-z0-9_-]{64})")

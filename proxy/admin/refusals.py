@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from proxy.core.problems import problem_body
+from proxy.rules.problems import problem_body
 
 REFUSALS = {
     "invalid": (400, "Invalid request"),

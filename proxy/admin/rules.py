@@ -5,16 +5,17 @@ what `probe` and `authorize` ask, and the secret of `jwt`.
 """
 
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import Field
 
 from proxy.admin.views import View
-from proxy.core.keying import KeyFormat, Keying, KeySpelling, UniqueKeys
-from proxy.core.outcomes import Outcome, Then
-from proxy.core.rules import Mode, Probe, Rule, ScopeRequired, TokenCheck
-from proxy.core.terms import NEVER_S, Compare, OnDoubt
+from proxy.core.records import NEVER_S, Compare, OnDoubt
+from proxy.rules.keys import KeyFormat, KeyScheme, KeySpelling, UniqueKeys
+from proxy.rules.outcomes import Outcome, Then
+from proxy.rules.probe import Probe
+from proxy.rules.rule import Mode, Rule, ScopeRequired
+from proxy.rules.sections import Jwt
 
 
 class KeyingView(View):
@@ -103,28 +104,27 @@ def describe(rules: Iterable[Rule]) -> Rules:
 
 
 def _view(rule: Rule) -> RuleView:
-    server_errors = ["server_errors"] if rule.doubts_server_errors else []
     cors = rule.cors
     return RuleView(
         name=rule.name,
-        path=rule.pattern.text,
+        path=rule.path.text,
         methods=sorted(rule.methods),
         mode=rule.mode,
         is_fallback=rule.is_fallback,
-        **dict(_keying(rule.keying)),
+        **dict(_keying(rule.key_scheme)),
         required=rule.required,
         max_key_length=rule.max_key_length,
         scope_required=rule.scope_required,
-        also_look_up=_keying(rule.also_look_up) if rule.also_look_up else None,
-        compare=rule.terms.compare,
-        ignore=list(rule.terms.ignore),
-        ttl_seconds=None if rule.terms.ttl_s >= NEVER_S else rule.terms.ttl_s,
-        wait_seconds=rule.wait_s,
-        timeout_seconds=rule.timeout_s,
-        deadline_seconds=rule.terms.deadline_s,
-        store_statuses=_by_class(rule.store_statuses),
-        doubt_statuses=_by_class(rule.doubt_statuses) + server_errors,
-        on_doubt=rule.terms.on_doubt,
+        also_look_up=_keying(rule.schemes[1]) if len(rule.schemes) > 1 else None,
+        compare=rule.policy.compare,
+        ignore=list(rule.policy.ignore),
+        ttl_seconds=None if rule.policy.ttl_s >= NEVER_S else rule.policy.ttl_s,
+        wait_seconds=rule.wait,
+        timeout_seconds=rule.timeout,
+        deadline_seconds=rule.policy.deadline_s,
+        store_statuses=rule.store_statuses.spelled(),
+        doubt_statuses=rule.doubt_statuses.spelled(),
+        on_doubt=rule.policy.on_doubt,
         outcomes=[_outcome(each) for each in rule.outcomes],
         replay_merge=dict(rule.replay_merge),
         error_body=dict(rule.error_body),
@@ -134,13 +134,13 @@ def _view(rule: Rule) -> RuleView:
         jwt=_jwt(rule.jwt) if rule.jwt else None,
         probe=_probe(rule.probe) if rule.probe else None,
         remember={name: str(selector) for name, selector in rule.remember.items()},
-        has_authorize=rule.authorize_path is not None,
+        has_authorize=rule.authorize is not None,
         has_probe=rule.probe is not None,
-        absent_after_seconds=rule.probe.absent_after_s if rule.probe else None,
+        absent_after_seconds=rule.probe.absent_after if rule.probe else None,
     )
 
 
-def _keying(keying: Keying) -> KeyingView:
+def _keying(keying: KeyScheme) -> KeyingView:
     return KeyingView(
         key=[str(each) for each in keying.key],
         format=keying.format,
@@ -153,16 +153,16 @@ def _keying(keying: Keying) -> KeyingView:
 
 def _outcome(outcome: Outcome) -> OutcomeView:
     return OutcomeView(
-        status=None if outcome.statuses is None else _by_class(outcome.statuses),
-        headers={name: list(values) for name, values in outcome.headers.items()},
+        status=None if outcome.status is None else outcome.status.spelled(),
+        headers={name.lower(): list(values) for name, values in outcome.headers.items()},
         body={path: list(values) for path, values in outcome.body.items()},
         text=outcome.text,
         then=outcome.then,
-        store_as=outcome.store_as,
+        store_as=getattr(outcome, "store_as", None),
     )
 
 
-def _jwt(check: TokenCheck) -> JwtView:
+def _jwt(check: Jwt) -> JwtView:
     return JwtView(
         keys="jwks_url" if check.jwks_url else "jwks_file" if check.jwks_file else "secret",
         issuer=check.issuer,
@@ -175,7 +175,7 @@ def _probe(probe: Probe) -> ProbeView:
     return ProbeView(
         asks="sql" if probe.sql else "url" if probe.url else "backend",
         method=None if probe.sql else probe.method,
-        host=probe.host,
+        host="payment" if probe.sends_payments_host else "upstream",
         borrow=list(probe.borrow),
         pick=probe.pick,
         outcomes=[_outcome(each) for each in probe.outcomes],
@@ -183,11 +183,3 @@ def _probe(probe: Probe) -> ProbeView:
         control=probe.control,
         rate=probe.rate,
     )
-
-
-def _by_class(statuses: frozenset[int]) -> list[str]:
-    spelled = []
-    for hundreds, group in groupby(sorted(statuses), lambda status: status // 100):
-        members = [str(status) for status in group]
-        spelled += [f"{hundreds}xx"] if len(members) == 100 else members
-    return spelled

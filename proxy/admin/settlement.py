@@ -14,12 +14,12 @@ from proxy.admin.operators import Operator
 from proxy.admin.references import public_id
 from proxy.admin.refusals import Refusal
 from proxy.admin.views import View
-from proxy.core.reports import Report, ReportRow, trimmed
-from proxy.core.templates import fill
 from proxy.core.transitions import DOUBTFUL
-from proxy.engine.manual_decisions import Ruling
-from proxy.engine.settlement import Course, Criteria, Proposal, Settlement
-from proxy.store.listed import Stored
+from proxy.doubts.decisions import Ruling
+from proxy.doubts.reports.csv_file import Report, ReportRow, trimmed
+from proxy.doubts.reports.plan import Course, Criteria, Proposal, Settlement
+from proxy.store.search import RecordDetails
+from proxy.templates import fill
 
 _COLUMN = re.compile(r'\{(?=\s*[^\s}])([^{}"]+)\}')
 
@@ -88,14 +88,14 @@ async def settle(me: Operator, lines: Iterable[str], order: SettleOrder) -> Sett
     """Raises BadReport or Refusal before anything has changed."""
     criteria = order.criteria()
     report = Report(lines, [criteria.column, *criteria.where], order.separator)
-    answer_of = _answers(report, order)
+    response_of = _answers(report, order)
     records = await _open_records(me, criteria.name, order.route)
     settlement = Settlement(records, report, criteria)
     doubts, rulings = [], []
     for proposal in settlement.proposals():
         doubts.append(doubt := _planned(proposal))
         if proposal.row:
-            answer = answer_of(proposal.row)
+            answer = response_of(proposal.row)
             doubt.status, doubt.body = answer.status, answer.body
             rulings.append(me.ruling(doubt.id, "complete", answer))
         elif proposal.course == "release":
@@ -121,9 +121,9 @@ async def settle(me: Operator, lines: Iterable[str], order: SettleOrder) -> Sett
     )
 
 
-async def _open_records(me: Operator, name: str, route: str | None) -> list[Stored]:
+async def _open_records(me: Operator, name: str, route: str | None) -> list[RecordDetails]:
     """Those of the one route whose doubts have that name."""
-    records = [each async for each in me.store.open_records(route)]
+    records = [each async for each in me.store.search.open_records(route)]
     doubts = [each for each in records if each.state in DOUBTFUL]
     routes = sorted({each.route for each in doubts if name in (each.remembered or {})})
     if len(routes) > 1:
@@ -146,14 +146,14 @@ def _answers(report: Report, order: SettleOrder) -> Callable[[ReportRow], GivenA
     def answer(body: str) -> GivenAnswer:
         return GivenAnswer.parse({"status": order.status, "headers": headers, "body": body})
 
-    def answer_of(row: ReportRow) -> GivenAnswer:
+    def response_of(row: ReportRow) -> GivenAnswer:
         if template is None:
             return answer(json.dumps(report.named(row)))
         values = {name: trimmed(row.cells[place]) for name, place in places.items()}
         return answer(fill(template, values, _inside_json if is_json else str))
 
     answer(template or "")  # a bad status or header is refused even if no row matches
-    return answer_of
+    return response_of
 
 
 def _planned(proposal: Proposal) -> PlannedDoubt:

@@ -8,16 +8,16 @@ from multidict import MultiMapping
 
 from proxy.admin.refusals import Refusal
 from proxy.config.admin import RESERVED_ACTORS, OperatorRole, SignOnFields
-from proxy.core.errors import Problem
-from proxy.http.questions import Questions
-from proxy.tokens import Verifier, claim, claim_texts
+from proxy.errors import Problem
+from proxy.http.outbound import OutboundClient
+from proxy.rules.tokens import Verifier, claim, claim_texts
 
 _LONGEST_NAME = 320  # an e-mail address's
 
 
 class SignOn:
     def __init__(self) -> None:
-        self._questions = Questions()
+        self._questions = OutboundClient()
         self._verifier = Verifier(self._questions.fetch)
         self._fields: SignOnFields | None = None
 
@@ -27,9 +27,9 @@ class SignOn:
         """None without a valid token."""
         if fields is not self._fields:  # a reload
             self._fields = fields
-            self._verifier.apply([fields.check()])
+            self._verifier.apply([fields])
         try:
-            claims = await self._verifier.claims(fields.check(), headers)
+            claims = await self._verifier.claims(fields, headers)
         except Problem as problem:
             if problem.code == "token_invalid":
                 return None

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from proxy.admin.inputs import PublicState
 from proxy.admin.references import public_id
-from proxy.core.terms import NEVER_S
+from proxy.core.records import NEVER_S
 from proxy.core.transitions import DOUBTFUL
-from proxy.engine.manual_decisions import Action
-from proxy.store.listed import Audited, Stored
+from proxy.doubts.decisions import Action
+from proxy.store.search import AuditEntry, RecordDetails
 
 EARLIER_DECISION = "The earlier decision that stands in the way, if there is one."
 
@@ -52,10 +52,10 @@ class RecordView(View):
     probe_result: str | None = Field(description="What the last probe found.")
 
     @classmethod
-    def of(cls, row: Stored, *, can_reopen: bool) -> Self:
+    def of(cls, row: RecordDetails, *, can_reopen: bool) -> Self:
         why = _REOPENED if row.reopened_at else row.doubt_reason or _LAPSED
         is_doubtful = row.state in DOUBTFUL
-        never_expires = row.terms is not None and row.terms.ttl_s >= NEVER_S
+        never_expires = row.policy is not None and row.policy.ttl_s >= NEVER_S
         return cls(
             id=public_id(row.id, row.attempt),
             key=row.key,
@@ -101,7 +101,7 @@ class Entry(View):
     record: str = Field(description="The record's id at the time.")
 
     @classmethod
-    def of(cls, row: Audited) -> Self:
+    def of(cls, row: AuditEntry) -> Self:
         shown = {name: getattr(row, name) for name in cls.model_fields if name != "record"}
         return cls(**shown, record=public_id(row.record_id, row.attempt))
 

@@ -23,6 +23,6 @@ class WriteCheck:
     async def _write(self) -> bool:
         await asyncio.sleep(self._not_before - time.monotonic())
         try:
-            return await self._store.is_writable()
+            return await self._store.health.is_writable()
         finally:
             self._not_before = time.monotonic() + _PAUSE_S

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from proxy.admin.context import Context
 from proxy.app.source import Source
 from proxy.config import Settings
-from proxy.core.errors import SetupError
-from proxy.core.route_tables import RouteTable
+from proxy.errors import SetupError
+from proxy.rules.route_tables import RouteTable
 from proxy.store import Unavailable
 from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics
@@ -79,7 +79,7 @@ class Reloader:
 
 def _schemes(settings: Settings) -> object:
     """All that decides which records a request can find. Other changes need no database."""
-    vouchers = [(rule.jwt is None, rule.authorize_path is None) for rule in settings.rules]
+    vouchers = [(rule.jwt is None, rule.authorize is None) for rule in settings.rules]
     return RouteTable.text_of(settings.rules), vouchers
 
 

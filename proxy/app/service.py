@@ -21,7 +21,7 @@ from proxy.app.worker import Worker
 from proxy.app.worker_pool import WorkerPool
 from proxy.config import Settings
 from proxy.config.loader import Flags
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store import Store
 from proxy.telemetry import logs
 from proxy.telemetry.logs import log

@@ -5,8 +5,8 @@ import socket
 import ssl
 
 from proxy.config import Address
-from proxy.config.network import Tls
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
+from proxy.fields.network import Tls
 from proxy.http.server import BACKLOG
 
 

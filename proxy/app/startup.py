@@ -3,7 +3,7 @@
 import asyncio
 
 from proxy.config import Settings
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store import Store, Unavailable
 from proxy.store.route_tables import Membership
 from proxy.telemetry.logs import log
@@ -31,9 +31,9 @@ async def prepare(store: Store, settings: Settings, *, accept_key_change: bool) 
 
 async def _check_schema(store: Store, settings: Settings) -> None:
     if settings.database.migrate:
-        for name in await store.migrate():
+        for name in await store.schema.migrate():
             log.info("applied a migration", name=name)
-    elif pending := await store.pending_migrations():
+    elif pending := await store.schema.pending_migrations():
         raise SetupError(
             f"The database lacks the migration {pending[0].stem}, and database.migrate is false. "
             "Run `idempotency-proxy migrate` first."
@@ -42,7 +42,7 @@ async def _check_schema(store: Store, settings: Settings) -> None:
 
 async def _warn_if_not_durable(store: Store) -> None:
     """Each write turns synchronous_commit on for itself. Nothing can make up for fsync."""
-    if not await store.flushes_to_disk():
+    if not await store.health.flushes_to_disk():
         log.error(
             "commits are not durable: Postgres runs with fsync off, so a power cut can forget keys "
             "and a retry would then be charged again"

@@ -7,14 +7,14 @@ import time
 from proxy.app import interpreter, open_files
 from proxy.app.sockets import tls_context
 from proxy.config import Settings
-from proxy.core.rules import Rule
-from proxy.engine.engine import Engine
-from proxy.gateway.backend import client_for
+from proxy.gateway.engine import Engine
+from proxy.gateway.forwarder import client_for
 from proxy.gateway.gateway import Gateway
-from proxy.gateway.replies import refusal_of_no_request
-from proxy.http.questions import Questions
+from proxy.gateway.responses import refusal_of_no_request
+from proxy.http.outbound import OutboundClient
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
+from proxy.rules.rule import Rule
 from proxy.store import Store
 from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics, tracers
@@ -36,7 +36,7 @@ class Worker:
             client_for(settings.upstream),
         )
         self._store.route_tables.adopt(settings.rules)
-        self._questions, self._tracer = Questions(self._backend), tracers.start()
+        self._questions, self._tracer = OutboundClient(self._backend), tracers.start()
         fetch = self._questions.fetch
         self._engine = Engine(settings, self._store, fetch)
         self._gateway = Gateway(settings, self._engine, self._backend, fetch, self._tracer)
@@ -111,7 +111,7 @@ class Worker:
                 count=len(attempts.open),
             )
         else:
-            await self._store.give_back()
+            await self._store.attempts.give_back()
         await asyncio.sleep(_POLL_S)  # callers get the answers of attempts that were cut short
         self._server.close()
 

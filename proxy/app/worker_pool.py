@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 from proxy.app.sockets import tls_context
 from proxy.config import Settings
-from proxy.gateway.backend import client_for
+from proxy.gateway.forwarder import client_for
 from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics, tracers
 from proxy.telemetry.logs import log

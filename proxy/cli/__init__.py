@@ -15,7 +15,7 @@ from proxy.cli.migrate import migrate
 from proxy.cli.records import records
 from proxy.cli.serve import serve
 from proxy.cli.verify import verify
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 
 # Each command, in the order of use, with the arguments of its example.
 _COMMANDS: dict[Callable[..., None], str] = {

@@ -16,7 +16,7 @@ from proxy.cli.options import (
 )
 from proxy.config.faults import printable
 from proxy.config.loader import trace
-from proxy.core.selectors import HEADER_NAME
+from proxy.messages import HEADER_NAME
 
 
 def check(

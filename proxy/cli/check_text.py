@@ -5,16 +5,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from proxy.config.document import Text
 from proxy.config.layers import Layer, Stack
 from proxy.config.loader import Traced
-from proxy.config.probes import ProbeFields
-from proxy.config.routes import RuleFields
-from proxy.config.values import BUILT_IN_PLACEHOLDERS
-from proxy.core.routes import match, match_lookup
-from proxy.core.rules import Rule
-from proxy.core.templates import names_in
+from proxy.fields.scalars import Text
+from proxy.rules.probe import Probe
+from proxy.rules.routing import match, match_lookup
+from proxy.rules.rule import Rule, RuleFields
+from proxy.rules.values import BUILT_IN_PLACEHOLDERS
 from proxy.shipped import PRESETS
+from proxy.templates import names_in
 
 _WIDEST_PADDING = 60
 _HIDDEN = "(not shown)"
@@ -101,8 +100,9 @@ def _rows(stack: Stack, rule: Rule) -> Iterator[Row]:
 def _probe_defaults(rule: Rule, written: dict[str, Any]) -> Iterator[Row]:
     """The defaults that keep a probe from freeing a paid key are worth showing."""
     for name in ("host", "control"):
-        default = ProbeFields.model_fields[name].default
-        if name not in written and getattr(rule.probe, name) == default:
+        default = Probe.model_fields[name].default
+        applies = name != "host" or (rule.probe is not None and rule.probe.sends_payments_host)
+        if name not in written and applies:
             yield f"probe.{name}", _spelled(default), "built-in default"
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from proxy.app import embedded
 from proxy.config import Settings
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store import Store, Unavailable
 from proxy.telemetry import logs
 

@@ -20,9 +20,9 @@ from aiohttp import web
 from rich.console import Console
 
 from proxy.app import embedded
-from proxy.core.errors import SetupError
 from proxy.demo.backend import Payments
 from proxy.demo.tour import CALLER, Tour, TourFailed
+from proxy.errors import SetupError
 
 _START_SECONDS = 60
 

@@ -35,10 +35,10 @@ def migrate(
         raise typer.BadParameter("it needs --distribute", param_hint="--shards")
 
     async def run(store: Store) -> None:
-        for name in await store.migrate():
+        for name in await store.schema.migrate():
             typer.echo(f"Applied {name}.")
         if distribute:
-            moved = await store.distribute(shards)
+            moved = await store.schema.distribute(shards)
             for name in moved:
                 typer.echo(f"Distributed {name}.")
             if not moved:

@@ -17,7 +17,7 @@ from proxy.cli.database import with_store
 from proxy.config import load
 from proxy.config.admin import RESERVED_ACTORS
 from proxy.config.faults import printable
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store import Store
 
 Shown = TypeVar("Shown", bound=View)
@@ -41,7 +41,7 @@ def run(
     settings = load(config, flags, needs_upstream=False)
 
     async def as_system_user(store: Store) -> Shown:
-        if await store.pending_migrations():
+        if await store.schema.pending_migrations():
             raise SetupError(
                 "This database lacks the proxy's tables, or their latest changes. Check that it "
                 "is the one that the proxy uses, and if so run `idempotency-proxy migrate`."

@@ -13,7 +13,7 @@ from proxy.admin.refusals import Refusal
 from proxy.admin.settlement import SettlementPlan, SettleOrder
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
 from proxy.cli.records_session import AsJson, Header, Reason, Route, headers_of, run
-from proxy.core.reports import BadReport
+from proxy.doubts.reports.csv_file import BadReport
 
 _LONGEST_LINE = 2**20
 _CURE = "If it is CSV, name its encoding with --encoding, such as cp1252 or utf-16"

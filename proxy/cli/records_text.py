@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from proxy.admin.settlement import SettlementPlan
 from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
 from proxy.config.faults import printable
-from proxy.engine.settlement import NOT_IN_REPORT
+from proxy.doubts.reports.plan import NOT_IN_REPORT
 
 _WIDEST_PADDING = 48
 _CONSEQUENCES = {

@@ -12,7 +12,7 @@ import typer
 from proxy.cli.options import ConfigOption, EditionOption, PresetOption, UpstreamOption
 from proxy.config.faults import printable
 from proxy.config.loader import trace
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.onboarding.findings import Advice, Case, Evidence
 from proxy.onboarding.inputs import BadInput
 from proxy.onboarding.samples import header_of, read_sample

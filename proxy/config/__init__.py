@@ -2,7 +2,7 @@
 
 from proxy.config.faults import ConfigError
 from proxy.config.loader import load
-from proxy.config.network import Address
 from proxy.config.settings import Settings
+from proxy.fields.network import Address
 
 __all__ = ["Address", "ConfigError", "Settings", "load"]

@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from proxy.config.faults import MIN_TOKEN_LENGTH
-from proxy.config.fields import (
+from proxy.fields.network import Listen, Tls
+from proxy.fields.scalars import (
     BARE_HEADING_IS_EMPTY,
     Label,
     Many,
@@ -24,9 +25,8 @@ from proxy.config.fields import (
     parsed,
     setting,
 )
-from proxy.config.network import Listen, Tls
-from proxy.config.tokens import JwtFields
-from proxy.config.values import MemberPath
+from proxy.rules.sections import Jwt
+from proxy.rules.values import MemberPath
 
 OperatorRole = Literal["read", "decide"]
 
@@ -70,7 +70,7 @@ _AnyToken = Annotated[
 ]
 
 
-class SignOnFields(JwtFields):
+class SignOnFields(Jwt):
     name: MemberPath = setting("sub", "The claim that names an operator in the audit trail.")
     decide: dict[MemberPath, Annotated[Many[Label], AfterValidator(at_least_one)]] = setting(
         {},

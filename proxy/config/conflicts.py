@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from proxy.config.faults import Fault, one_of
+from proxy.config.faults import Fault
 from proxy.config.layers import Stack
 from proxy.config.placeholders import probe_faults
 from proxy.config.rulebook import FALLBACK_NAME, Rulebook
-from proxy.core.routes import PatternIndex
-from proxy.core.rules import Rule
-from proxy.core.selectors import WHOLE_PATH, Selector
+from proxy.fields.scalars import one_of
+from proxy.rules.routing import PatternIndex
+from proxy.rules.rule import Rule
+from proxy.rules.selectors import WHOLE_PATH, Selector
 
 _UUID_LENGTH = 36
 _VOUCHERS = {
@@ -44,7 +45,7 @@ def warnings_about(book: Rulebook) -> Iterator[Fault]:
             f"this route is never used: it is hidden by an earlier one, at {places}", "path"
         )
     for stack, rule in _in_use(book):
-        if rule.terms.ignore and rule.terms.compare == "bytes":
+        if rule.policy.ignore and rule.policy.compare == "bytes":
             layer = stack.origin("ignore") or stack.route
             yield layer.fault("has no effect with compare: bytes", "ignore")
         keeps_some = any(each.then != "free" for each in rule.outcomes)
@@ -71,25 +72,25 @@ def _fault(stack: Stack, name: str, message: str) -> Fault:
 
 
 def _conflicts(stack: Stack, rule: Rule) -> Iterator[Conflict]:
-    in_path = [f"path:{name}" for name, _ in rule.pattern.names]
-    for name, selector in _selectors(dict(stack.fields)):
+    in_path = [f"path:{name}" for name, _ in rule.path.names]
+    for name, selector in _selectors(dict(stack.rule)):
         if _needs_a_name(selector) and str(selector) not in in_path and not rule.is_fallback:
             hint = f"; did you mean {one_of(in_path)}?" if in_path else ", which has none"
             yield name, "path", f"expected path: to name a {{name}} in the route's path{hint}"
         if selector.source in _VOUCHERS:
             voucher, reads, example = _VOUCHERS[selector.source]
-            if getattr(stack.fields, voucher) is None:
+            if getattr(stack.rule, voucher) is None:
                 yield name, voucher, f"{reads}, which is not set; add {voucher}: {example}"
-    stored = {"key": rule.keying.key, "remember": tuple(rule.remember.values())}
+    stored = {"key": rule.key_scheme.key, "remember": tuple(rule.remember.values())}
     for name, selectors in stored.items():
         if rule.jwt and rule.jwt.source in selectors:
             yield name, "jwt", "expected nothing that holds the token, since it is stored and shown"
 
     for message in probe_faults(stack, rule):
         yield "probe", "remember", message
-    if rule.scope_required is True and not rule.keying.scope:
+    if rule.scope_required is True and not rule.key_scheme.scope:
         yield "scope_required", "scope", "expected a scope, or every request would be refused"
-    if rule.keying.format != "any" and rule.max_key_length < _UUID_LENGTH:
+    if rule.key_scheme.format != "any" and rule.max_key_length < _UUID_LENGTH:
         yield "max_key_length", "format", f"expected {_UUID_LENGTH} or more, to fit a UUID"
     if rule.lookup:
         carried = {f"path:{name}" for name, _ in rule.lookup.names}
@@ -120,7 +121,7 @@ def _against_the_fallback(book: Rulebook) -> Iterator[Fault]:
             yield book.defaults.fault(f"{message}; set unmatched: pass", name)
     for stack in book.stacks:
         # A record finds its probe by its route's name.
-        if stack.fields.name == FALLBACK_NAME and not stack.is_fallback:
+        if stack.rule.name == FALLBACK_NAME and not stack.is_fallback:
             message = "this name is taken by unmatched: guard; rename it, or set unmatched: pass"
             yield stack.route.fault(message, "name")
 
@@ -140,7 +141,7 @@ def _hidden_lookups(book: Rulebook) -> Iterator[Fault]:
 def _ways_to_find(rule: Rule) -> set[object]:
     return {
         (frozenset(each.scope), frozenset(each.namespace), each.format == "any", each.unique_keys)
-        for each in rule.keyings
+        for each in rule.schemes
     }
 
 
@@ -149,10 +150,10 @@ def _hidden(rules: Sequence[Rule]) -> Iterator[tuple[int, list[int]]]:
     earlier = PatternIndex()
     for index, rule in enumerate(rules):
         takers: dict[str, int] = {}
-        for other in earlier.candidates(rule.pattern.literals):
-            if rules[other].pattern.covers(rule.pattern):
+        for other in earlier.candidates(rule.path.literals):
+            if rules[other].path.covers(rule.path):
                 takers = dict.fromkeys(rule.methods & rules[other].methods, other) | takers
         if len(takers) == len(rule.methods):
             yield index, sorted(set(takers.values()))
         else:
-            earlier.add(index, rule.pattern)
+            earlier.add(index, rule.path)

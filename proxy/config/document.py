@@ -7,7 +7,7 @@ a variable can hold a number but never add structure.
 import os
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -22,6 +22,7 @@ from proxy.config.syntax import (
     read,
     refusal,
 )
+from proxy.fields.scalars import Text
 
 # Both are counted with aliases expanded, since a few lines of aliases can stand for billions.
 MAX_VALUES = 100_000
@@ -32,21 +33,6 @@ _INSIDE = r"(?:(?!\$\{)[^}])"
 _VARIABLE = re.compile(
     rf"\$\$\{{|\$\{{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-({_INSIDE}*))?\}}|file:({_INSIDE}+)\}})?"
 )
-
-
-class Text(str):
-    written: str  # as in the file, before variables were filled in
-    kind: str  # the type that YAML would give it: str, int, bool and so on
-
-    @classmethod
-    def of(cls, value: str, written: str, kind: str = "str") -> Self:
-        text = cls(value)
-        text.written, text.kind = written, kind
-        return text
-
-
-def from_variable(value: object) -> bool:
-    return isinstance(value, Text) and value != value.written
 
 
 class Document:

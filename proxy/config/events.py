@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
-from proxy.config.fields import Many, Section, Ttl, at_least_one, choice, parsed, setting
-from proxy.config.network import WebUrl
+from proxy.fields.network import WebUrl
+from proxy.fields.scalars import Many, Section, Ttl, at_least_one, choice, parsed, setting
 
 EVENTS = ("doubt.opened", "doubt.settled", "late_success")
 

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 
 MAX_FAULTS_SHOWN = 200
 MIN_TOKEN_LENGTH = 16
@@ -50,18 +49,6 @@ class ConfigError(SetupError):
         if count > MAX_FAULTS_SHOWN:
             lines.append(f"  and {count - MAX_FAULTS_SHOWN} more")
         return "\n".join(lines)
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """The end of a message, or nothing if no choice is close."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    close = get_close_matches(word[:100].casefold(), by_folded, n=1)
-    return f"; did you mean {by_folded[close[0]]}?" if close else ""
-
-
-def one_of(choices: Iterable[str]) -> str:
-    *most, last = choices
-    return f"{', '.join(most)} or {last}" if most else last
 
 
 def printable(text: str) -> str:

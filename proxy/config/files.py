@@ -5,11 +5,22 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
-from proxy.config.document import Document, Text, from_variable
-from proxy.config.faults import MAX_FAULTS_SHOWN, Location, did_you_mean, one_of
-from proxy.config.fields import Many, Section, chosen, optional, parsed, setting
-from proxy.config.routes import Route, RuleFields
+from proxy.config.document import Document
+from proxy.config.faults import MAX_FAULTS_SHOWN, Location
 from proxy.config.settings import Service
+from proxy.fields.scalars import (
+    Many,
+    Section,
+    Text,
+    chosen,
+    did_you_mean,
+    from_variable,
+    one_of,
+    optional,
+    parsed,
+    setting,
+)
+from proxy.rules.rule import RouteFields, RuleFields
 from proxy.shipped import PRESETS
 
 M = TypeVar("M", bound=BaseModel)
@@ -37,7 +48,7 @@ def _edition(text: str) -> int:
 class PresetFile(Section):
     defaults: RuleFields = setting({}, "Rule fields for every route that does not set its own.")
     routes: Annotated[
-        Many[Route], BeforeValidator(lambda value: [] if value is None else value)
+        Many[RouteFields], BeforeValidator(lambda value: [] if value is None else value)
     ] = setting(
         [],
         "The first route whose method and path match a request guards it. With none, here or in "
@@ -121,7 +132,7 @@ def _homes(root: type[BaseModel], name: str) -> list[str]:
     homes = ["at the top level"] if name in root.model_fields else []
     for section, field in root.model_fields.items():
         if (model := _model_in(field.annotation)) and name in _names(model):
-            homes.append("in a route" if model is Route else f"under {section}")
+            homes.append("in a route" if model is RouteFields else f"under {section}")
     return homes
 
 

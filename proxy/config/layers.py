@@ -3,16 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, Self
 
 from proxy.config.document import Document
 from proxy.config.faults import Fault, Location, Place
-from proxy.config.routes import Route, RuleFields
-from proxy.config.values import SERVER_ERRORS
-from proxy.core.keying import Keying
-from proxy.core.rules import ErrorStyle, Rule
-from proxy.core.terms import Terms
+from proxy.rules.rule import RouteFields, Rule, RuleFields
 
 _BUILT_IN = dict(RuleFields())
 
@@ -27,7 +22,7 @@ class Layer:
     @classmethod
     def implied(cls, source: str, written: dict[str, Any]) -> Self:
         """One that stands in no file. `source` is what `check` says of its origin."""
-        fields = (Route if "path" in written else RuleFields).model_validate(written)
+        fields = (RouteFields if "path" in written else RuleFields).model_validate(written)
         values = {name: getattr(fields, name) for name in written}
         return cls(Document(None, source), (), written, values)
 
@@ -50,7 +45,7 @@ def layers_of(document: Document) -> tuple[Layer, list[Layer]]:
     def layer(model: type[RuleFields], location: Location, written: Any) -> Layer:
         written = written if isinstance(written, dict) else {}
         sound = {name: each for name, each in written.items() if (*location, name) not in faulty}
-        if model is Route and "path" not in sound:
+        if model is RouteFields and "path" not in sound:
             return Layer(document, location, written, {})
         fields = model.model_validate(sound, context=document.context)
         values = {name: getattr(fields, name) for name in sound}
@@ -59,9 +54,9 @@ def layers_of(document: Document) -> tuple[Layer, list[Layer]]:
     def routes() -> Iterator[Layer]:
         written = document.data.get("routes")
         if isinstance(written, list):
-            yield from (layer(Route, ("routes", n), each) for n, each in enumerate(written))
+            yield from (layer(RouteFields, ("routes", n), each) for n, each in enumerate(written))
         elif written is not None:
-            yield layer(Route, ("routes",), written)
+            yield layer(RouteFields, ("routes",), written)
 
     return layer(RuleFields, ("defaults",), document.data.get("defaults")), list(routes())
 
@@ -86,55 +81,11 @@ class Stack:
         return layer is None or name in layer.values
 
     @cached_property
-    def fields(self) -> Route:
+    def rule(self) -> Rule:
         """The route's `path` must be sound. Another faulty field stands at a weaker value."""
         values = dict(_BUILT_IN)
         for layer in reversed(self.layers):
             values |= layer.values | {"errors": values["errors"] | layer.values.get("errors", {})}
-        return Route.model_construct(**values)
-
-    @property
-    def keying(self) -> Keying:
-        route = self.fields
-        return Keying(
-            route.key,
-            route.scope,
-            route.namespace,
-            route.format,
-            route.key_spelling,
-            route.unique_keys,
-        )
-
-    def rule(self, also_look_up: Keying | None) -> Rule:
-        route = self.fields
-        doubted = [each for each in route.doubt_statuses if each != SERVER_ERRORS]
-        return Rule(
-            name=route.name or route.path.text,
-            pattern=route.path,
-            methods=frozenset(route.methods),
-            mode=route.mode,
-            keying=self.keying,
-            required=route.required,
-            max_key_length=route.max_key_length,
-            scope_required=route.scope_required,
-            terms=Terms(route.compare, route.ignore, route.ttl, route.deadline, route.on_doubt),
-            wait_s=route.wait,
-            timeout_s=route.timeout,
-            store_statuses=frozenset(chain(*route.store_statuses)),
-            doubt_statuses=frozenset(chain(*doubted)),
-            replay_merge=route.replay_merge,
-            errors={code: ErrorStyle(**dict(style)) for code, style in route.errors.items()},
-            remember=route.remember,
-            probe=route.probe.probe() if route.probe else None,
-            authorize_path=route.authorize.path if route.authorize else None,
-            also_look_up=also_look_up,
-            doubts_server_errors=SERVER_ERRORS in route.doubt_statuses,
-            outcomes=tuple(each.outcome() for each in route.outcomes),
-            jwt=route.jwt.check() if route.jwt else None,
-            cors=route.cors.cors() if route.cors else None,
-            error_body=route.error_body,
-            lookup=route.lookup,
-            ask_unencoded=route.ask_unencoded,
-            is_fallback=self.is_fallback,
-            place=str(self.route.place()),
-        )
+        values["name"] = values.get("name") or values["path"].text
+        place = str(self.route.place())
+        return Rule.model_construct(**values, is_fallback=self.is_fallback, place=place)

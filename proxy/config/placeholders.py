@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from proxy.config.document import Text
-from proxy.config.faults import did_you_mean, one_of
 from proxy.config.layers import Stack
-from proxy.config.values import BUILT_IN_PLACEHOLDERS
-from proxy.core.rules import Rule
-from proxy.core.templates import names_in
+from proxy.fields.scalars import Text, did_you_mean, one_of
+from proxy.rules.rule import Rule
+from proxy.rules.values import BUILT_IN_PLACEHOLDERS
+from proxy.templates import names_in
 
 # Braces in these are SQL's own, as in '{a,b}'.
 _SQL_TEXT = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)

@@ -9,7 +9,8 @@ from pydantic import InstanceOf, ValidationInfo, field_validator
 
 from proxy.config.admin import Admin
 from proxy.config.events import Notify, Retention
-from proxy.config.fields import (
+from proxy.fields.network import DatabaseUrl, Listen, Tls, UpstreamUrl
+from proxy.fields.scalars import (
     Boolean,
     Duration,
     Folder,
@@ -24,8 +25,7 @@ from proxy.config.fields import (
     parsed,
     setting,
 )
-from proxy.config.network import DatabaseUrl, Listen, Tls, UpstreamUrl
-from proxy.core.rules import Rule
+from proxy.rules.rule import Rule
 
 
 def _encryption_key(text: str) -> bytes:

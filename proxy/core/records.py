@@ -1,12 +1,58 @@
-"""A key's record, and what an attempt's owner says of it."""
+"""The part of a rule that a record keeps, so that editing the rule cannot alter it.
 
+A key's record, and what an attempt's owner says of it.
+"""
+
+import json
 import os
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
 
-from proxy.core.answers import Answer
-from proxy.core.terms import Terms
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
 from proxy.core.transitions import Event, State
+from proxy.messages import Response
+
+Compare = Literal["canonical", "bytes", "none"]
+OnDoubt = Literal["hold", "retry", "expire"]
+
+# `ttl: never` is a thousand years, so that expiry needs no special case.
+NEVER_S = 1000 * 365 * 86400.0
+
+
+@dataclass(frozen=True)
+class RecordPolicy:
+    """A running proxy fails on a member that it does not know, so new facts need new columns."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    compare: Compare
+    ignore: tuple[str, ...]
+    ttl_s: float
+    deadline_s: float
+    on_doubt: OnDoubt
+
+    @cached_property
+    def stored(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def from_stored(text: str) -> "RecordPolicy | None":
+        """None if they cannot be read. Such a record is neither replayed nor freed."""
+        try:
+            return _STORED.validate_json(text)
+        except ValidationError:
+            return None
+
+    @cached_property
+    def doubt_ttl_s(self) -> float | None:
+        """How long doubt lasts if nobody settles it; None for ever."""
+        return self.ttl_s if self.on_doubt == "expire" else None
+
+
+_STORED = TypeAdapter(RecordPolicy)
 
 
 def new_attempt() -> str:
@@ -25,23 +71,23 @@ class Claim:
     route: str
     method: str
     path: str
-    terms: Terms
+    policy: RecordPolicy
     fingerprint: bytes
     remembered: dict[str, str] | None = None
     owner: bytes | None = None
-    keying_mark: str | None = None
+    scheme_mark: str | None = None
     origin: str | None = None
     is_retry: bool = False  # it has taken over a record that was in doubt
 
 
-class Ending(NamedTuple):
+class AttemptResult(NamedTuple):
     """An owner's last word on its attempt."""
 
     claim: Claim
     event: Event
     reason: str = ""  # why the outcome is unknown
     status: int | None = None
-    answer: Answer | None = None  # to store; None if it is too large
+    response: Response | None = None  # to store; None if it is too large
 
 
 @dataclass(slots=True)
@@ -54,14 +100,14 @@ class Record:
     attempts: int
     owner: bytes | None
     fingerprint: bytes  # as stored
-    terms: Terms | None  # None if the record cannot be read
+    policy: RecordPolicy | None  # None if the record cannot be read
     age_s: float  # since its completion, or else since its first claim
     status: int | None = None
-    answer_size: int | None = None  # None if there is no answer
-    answer: bytes | None = None  # as stored; a large one is read separately
+    response_size: int | None = None  # None if there is no answer
+    response: bytes | None = None  # as stored; a large one is read separately
     is_fence: bool = False  # It stands for a record under another key scheme.
 
     @property
     def may_be_retried(self) -> bool:
-        terms = self.terms
+        terms = self.policy
         return terms is not None and terms.on_doubt == "retry" and self.age_s < terms.ttl_s

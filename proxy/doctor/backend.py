@@ -1,9 +1,9 @@
 """Whether the backend takes a connection. No request is sent: any might have an effect."""
 
 from proxy.config import Settings
-from proxy.core.errors import NotSent, SetupError
 from proxy.doctor.findings import Finding, error, ok
-from proxy.gateway.backend import client_for
+from proxy.errors import NotSent, SetupError
+from proxy.gateway.forwarder import client_for
 
 
 async def examine(settings: Settings) -> Finding:

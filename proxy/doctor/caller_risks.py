@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from proxy.core.rules import Probe, Rule, TokenCheck
-from proxy.core.selectors import VOUCHED, Selector
-from proxy.core.templates import names_in
 from proxy.doctor.findings import Finding, note, warning
+from proxy.rules.probe import Probe
+from proxy.rules.rule import Rule
+from proxy.rules.sections import Jwt
+from proxy.rules.selectors import VOUCHED, Selector
+from proxy.templates import names_in
 
 _CREDENTIALS = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
 _SHORTEST_SECRET = 32  # RFC 7518, section 3.2
@@ -22,7 +24,7 @@ def examine(rule: Rule) -> Iterator[Finding]:
     yield from _unique_keys(rule)
     if rule.jwt:
         yield from _token(rule.jwt)
-    if rule.probe and rule.keying.scope and not _names_the_caller(rule, rule.probe):
+    if rule.probe and rule.key_scheme.scope and not _names_the_caller(rule, rule.probe):
         yield warning(
             "probe-caller",
             "the probe does not say whose payment it asks for, so one caller could be given "
@@ -33,8 +35,8 @@ def examine(rule: Rule) -> Iterator[Finding]:
 
 
 def _scope(rule: Rule) -> Iterator[Finding]:
-    sources = {selector.source for selector in rule.keying.scope}
-    if not rule.keying.scope:
+    sources = {selector.source for selector in rule.key_scheme.scope}
+    if not rule.key_scheme.scope:
         yield warning(
             "no-scope",
             "there is no scope, so any caller who sends another's request gets its answer.",
@@ -43,11 +45,11 @@ def _scope(rule: Rule) -> Iterator[Finding]:
         )
     elif sources.intersection(VOUCHED):
         return
-    elif "cookie" in sources or _CREDENTIALS.intersection(rule.keying.scope):
+    elif "cookie" in sources or _CREDENTIALS.intersection(rule.key_scheme.scope):
         yield note(
             "credential-scope",
             "the scope is a credential. A retry with a refreshed token is a new caller, and "
-            f"{_AFTER_A_REFRESH[rule.keying.unique_keys]}.",
+            f"{_AFTER_A_REFRESH[rule.key_scheme.unique_keys]}.",
             "If tokens change between retries, use jwt and a jwt: scope, or authorize and an auth: "
             "scope.",
         )
@@ -63,7 +65,7 @@ def _scope(rule: Rule) -> Iterator[Finding]:
             "the scope comes from the path, query or body, where a caller can name another.",
             "Move it to namespace, and set scope to a credential, or a jwt: or auth: selector.",
         )
-    if rule.keying.scope and rule.scope_required is not True:
+    if rule.key_scheme.scope and rule.scope_required is not True:
         cookie = " and no cookie" if rule.scope_required else ""
         yield note(
             "scope-optional",
@@ -73,7 +75,7 @@ def _scope(rule: Rule) -> Iterator[Finding]:
 
 
 def _unique_keys(rule: Rule) -> Iterator[Finding]:
-    keying = rule.keying
+    keying = rule.key_scheme
     if keying.scope and keying.unique_keys == "always" and keying.format == "any":
         yield warning(
             "unique-keys",
@@ -91,10 +93,10 @@ def _unique_keys(rule: Rule) -> Iterator[Finding]:
 
 
 def _has_key_in_data(rule: Rule) -> bool:
-    return all(each.source != "header" for each in rule.keying.key)
+    return all(each.source != "header" for each in rule.key_scheme.key)
 
 
-def _token(check: TokenCheck) -> Iterator[Finding]:
+def _token(check: Jwt) -> Iterator[Finding]:
     if not check.audience:
         yield warning(
             "jwt-audience",
@@ -118,7 +120,7 @@ def _token(check: TokenCheck) -> Iterator[Finding]:
 
 
 def _names_the_caller(rule: Rule, probe: Probe) -> bool:
-    keying = rule.keying
+    keying = rule.key_scheme
     telling = {"attempt"} | {
         name
         for name, selector in rule.remember.items()

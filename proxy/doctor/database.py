@@ -6,10 +6,10 @@ from contextlib import closing, nullcontext
 from proxy.app import embedded
 from proxy.app.embedded.keeper import CLUSTER
 from proxy.config import Settings
-from proxy.core.errors import SetupError
-from proxy.core.terms import NEVER_S
+from proxy.core.records import NEVER_S
 from proxy.doctor import durability, encryption, key_change, schema
 from proxy.doctor.findings import Finding, error, note, ok, warning
+from proxy.errors import SetupError
 from proxy.store import Store, Unavailable
 
 
@@ -45,14 +45,14 @@ async def examine(settings: Settings, scan_s: float) -> AsyncIterator[Finding]:
 
 
 async def _examine(store: Store, settings: Settings, scan_s: float) -> AsyncIterator[Finding]:
-    server = await store.server_facts()
+    server = await store.inspection.server_facts()
     yield ok("database", f"Postgres {server.major} answers and is the primary.")
     for finding in durability.examine(server):
         yield finding
-    for node, facts in (await store.worker_facts()).items():
+    for node, facts in (await store.inspection.worker_facts()).items():
         for finding in durability.examine_worker(node, facts):
             yield finding
-    if await store.is_distributed_by_hand():
+    if await store.inspection.is_distributed_by_hand():
         yield warning(
             "citus",
             "The records were distributed by hand, so each payment goes through the coordinator: "
@@ -60,8 +60,10 @@ async def _examine(store: Store, settings: Settings, scan_s: float) -> AsyncIter
             "Run `idempotency-proxy migrate --distribute`.",
         )
 
-    role = await store.role_facts()
-    missing = await store.missing_privileges(prunes_audit=settings.retention.audit < NEVER_S)
+    role = await store.inspection.role_facts()
+    missing = await store.inspection.missing_privileges(
+        prunes_audit=settings.retention.audit < NEVER_S
+    )
     if settings.database.url:  # the embedded cluster's one role is the proxy's own
         yield schema.privileges(role, missing)
     if any("SELECT" in grant for grant in missing):
@@ -72,12 +74,12 @@ async def _examine(store: Store, settings: Settings, scan_s: float) -> AsyncIter
         )
         return
 
-    applied = await store.applied_migrations()
+    applied = await store.schema.applied_migrations()
     yield schema.version(applied, role, migrates=settings.database.migrate)
-    if applied and not await store.pending_migrations():
+    if applied and not await store.schema.pending_migrations():
         for finding in await key_change.examine(store, settings.rules):
             yield finding
     if applied:
-        census = await store.census(scan_s)
+        census = await store.inspection.census(scan_s)
         for finding in encryption.examine(census, settings.encryption.keys):
             yield finding

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from proxy.core.terms import NEVER_S
+from proxy.core.records import NEVER_S
 from proxy.store.inspection import KeyUse
 
 _MAX_NAMES = 10

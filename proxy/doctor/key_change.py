@@ -1,7 +1,7 @@
 """Which earlier key schemes these rules still look up, and whether a start would be refused."""
 
-from proxy.core.rules import Rule
 from proxy.doctor.findings import Finding, error, listed, note, ok
+from proxy.rules.rule import Rule
 from proxy.store import Store
 from proxy.store.route_tables import describe_refusal, describe_until
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from itertools import chain
 
 from proxy.config import Settings
-from proxy.core.answers import Answer
-from proxy.core.decision import classify
-from proxy.core.rules import Rule
-from proxy.core.selectors import Selector
 from proxy.core.transitions import Event
 from proxy.doctor import caller_risks
 from proxy.doctor.findings import Finding, counted, listed, note, ok, warning
+from proxy.messages import Response
+from proxy.rules.classify import classify
+from proxy.rules.rule import Rule
+from proxy.rules.selectors import Selector
 
 _REQUEST_ID = Selector("header", "x-request-id")
 _SHORT_TTL_S = 3600
@@ -43,7 +43,7 @@ def _keys(rule: Rule) -> Iterator[Finding]:
             "duplicates are counted, and still reach the backend.",
             "When idempotency_shadow_total shows no surprise, set mode: enforce.",
         )
-    if _REQUEST_ID in rule.keying.key:
+    if _REQUEST_ID in rule.key_scheme.key:
         yield warning(
             "request-id-key",
             "X-Request-Id is a key. Gateways replace or invent it, and then every retry is new.",
@@ -56,7 +56,7 @@ def _keys(rule: Rule) -> Iterator[Finding]:
             "a request with no key is forwarded unguarded.",
             "Set required: true once every caller sends a key.",
         )
-    if rule.terms.ttl_s < _SHORT_TTL_S and rule.terms.on_doubt != "expire":
+    if rule.policy.ttl_s < _SHORT_TTL_S and rule.policy.on_doubt != "expire":
         yield warning(
             "short-ttl",
             "ttl is under an hour, and a retry that comes after it is charged again.",
@@ -65,7 +65,7 @@ def _keys(rule: Rule) -> Iterator[Finding]:
 
 
 def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
-    on_doubt = rule.terms.on_doubt
+    on_doubt = rule.policy.on_doubt
     if on_doubt != "hold":
         premise = "the backend deduplicates" if on_doubt == "retry" else "the route moves no money"
         yield note(
@@ -86,7 +86,7 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
             "settles it.",
             "Add a probe (docs/doubt.md), or alert on idempotency_in_doubt and settle by hand.",
         )
-        if rule.doubts_server_errors:
+        if rule.doubt_statuses.has_server_errors:
             yield warning(
                 "server-errors",
                 "doubt_statuses has server_errors and there is no probe, so a 5xx holds its key "
@@ -99,7 +99,7 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
             "a 504 from the backend frees the key, although the charge may still go through.",
             "Add 504 to doubt_statuses, unless the backend's 504 always means no charge.",
         )
-    if drain_s < rule.terms.deadline_s:
+    if drain_s < rule.policy.deadline_s:
         yield note(
             "short-drain",
             "drain is shorter than deadline, so a restart can leave a slow payment in doubt.",
@@ -109,14 +109,14 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
 
 def _freeing(rule: Rule) -> Iterator[Finding]:
     frees = any(_frees(rule, status) for status in (500, 502, 503))
-    if frees and rule.terms.on_doubt != "retry":
+    if frees and rule.policy.on_doubt != "retry":
         yield warning(
             "5xx-frees-key",
             "a 5xx frees the key. If the backend, or a gateway before it, answers one after "
             "the charge, the retry is charged again.",
             "Set doubt_statuses: [server_errors], unless a 5xx always means no charge.",
         )
-    if (probe := rule.probe) and probe.absent_after_s is not None and not probe.control:
+    if (probe := rule.probe) and probe.absent_after is not None and not probe.control:
         yield warning(
             "probe-control",
             "the probe frees a key on `not found` with no control, so a wrong path, host or token "
@@ -127,4 +127,4 @@ def _freeing(rule: Rule) -> Iterator[Finding]:
 
 def _frees(rule: Rule, status: int) -> bool:
     """Whether it does so by the status alone. An outcome that reads more has proof of its own."""
-    return classify(rule, Answer(status, [], b""), _ANY_SIZE) is Event.NO_EFFECT
+    return classify(rule, Response(status, [], b""), _ANY_SIZE) is Event.NO_EFFECT

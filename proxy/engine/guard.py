@@ -3,29 +3,34 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Awaitable, Callable
 
-from proxy.core import replays
+from proxy.bodies import replays
 from proxy.core.decision import Step
-from proxy.core.errors import Overloaded, Problem
-from proxy.core.identity import Identity
-from proxy.core.records import Claim, Ending, Record
+from proxy.core.records import AttemptResult, Claim, Record
 from proxy.core.transitions import Event
 from proxy.engine.attempts import Attempts
-from proxy.engine.bodies import Judge
-from proxy.engine.call import Call, Line, Reply
-from proxy.engine.probes import Prober
+from proxy.engine.inspector import BodyInspector
+from proxy.engine.request import Forwarder, GuardedRequest, Reply
+from proxy.errors import Overloaded, Problem
+from proxy.rules.identity import Identity
 from proxy.store import Store, Unavailable
 
 _WAIT_FOR_ROOM_S = 1
 _RECENT_IDS = 65_536
 
+# Asks the backend about a doubt that a retry has met, and settles it if it can.
+ProbeNow = Callable[[GuardedRequest, Record], Awaitable[None]]
+
 
 class Guard:
-    def __init__(self, store: Store, judge: Judge, attempts: Attempts, prober: Prober) -> None:
-        self._store, self._judge, self._attempts, self._prober = store, judge, attempts, prober
+    def __init__(
+        self, store: Store, judge: BodyInspector, attempts: Attempts, probe: ProbeNow
+    ) -> None:
+        self._store, self._judge, self._attempts, self._probe = store, judge, attempts, probe
         self._recent_ids = array("q", [0]) * _RECENT_IDS  # hashes of those that it has claimed
 
-    async def answer(self, call: Call, line: Line) -> Reply:
+    async def response(self, call: GuardedRequest, line: Forwarder) -> Reply:
         """Raises Overloaded or Unavailable, and has then sent nothing."""
         may_ask, waiting_since = call.rule.probe is not None, time.monotonic()
         while True:
@@ -47,11 +52,13 @@ class Guard:
                     pass
                 case Step.ASK:
                     may_ask = False
-                    await self._prober.ask_now(call, record)
+                    await self._probe(call, record)
                 case Step.TAKE_OVER:
                     _must_stay(call)
-                    await self._store.announce(record.id)  # or the doubt could pass unnoticed
-                    if taken := await self._store.take_over(record, call.new_claim()):
+                    await self._store.events.announce(
+                        record.id
+                    )  # or the doubt could pass unnoticed
+                    if taken := await self._store.records.take_over(record, call.new_claim()):
                         return await self._attempts.forward(call, line, taken, claimed_at)
                 case _:
                     return Reply(step.value, record.attempt)
@@ -66,56 +73,56 @@ class Guard:
             raise identity.if_absent or Problem("key_unknown")
         return record
 
-    def _looks_first(self, call: Call) -> bool:
+    def _looks_first(self, call: GuardedRequest) -> bool:
         """A look costs a retry less than a claim does, and a first request a round trip more."""
         identity, mark = call.identity, hash(call.identity.id)
-        if self._recent_ids[mark % _RECENT_IDS] == mark or not call.ticket.may_stay:
+        if self._recent_ids[mark % _RECENT_IDS] == mark or not call.reservation.may_stay:
             return True
         return identity.if_absent is not None or any(
             each.id != identity.id for each in identity.others
         )
 
-    async def _find(self, call: Call) -> Record | None:
+    async def _find(self, call: GuardedRequest) -> Record | None:
         record = await self._judge.choose(call, await find(self._store, call.identity))
         if record is None and call.identity.if_absent:
             raise call.identity.if_absent
         return record
 
-    async def _claim(self, call: Call, claim: Claim) -> Record | None:
+    async def _claim(self, call: GuardedRequest, claim: Claim) -> Record | None:
         """None if the key is won under every active scheme; otherwise the record that holds it."""
         store = self._store
         _must_stay(call)
         store.route_tables.check_membership()
-        record, mark = await store.claim(claim), hash(claim.id)
+        record, mark = await store.records.claim(claim), hash(claim.id)
         self._recent_ids[mark % _RECENT_IDS] = mark
         if record or not call.identity.others:
             return record
         try:
             for fence_id in call.identity.ids_to_fence:
                 if rival := await self._fence(fence_id, claim):
-                    await store.end_once(Ending(claim, Event.NO_EFFECT))
+                    await store.attempts.end_once(AttemptResult(claim, Event.NO_EFFECT))
                     return rival
         except (Unavailable, Overloaded):
-            store.disown(claim)
+            store.attempts.disown(claim)
             raise
         return None
 
     async def _fence(self, fence_id: bytes, claim: Claim) -> Record | None:
         """None once the fence stands; otherwise the record that another proxy has made there."""
         while not await self._store.fences.place(fence_id, claim):
-            if (rival := await self._store.read(fence_id)) and not rival.is_fence:
+            if (rival := await self._store.records.read(fence_id)) and not rival.is_fence:
                 return rival
-            await self._store.delete_if_expired(fence_id)
+            await self._store.records.delete_if_expired(fence_id)
         return None
 
-    async def _replay(self, call: Call, record: Record) -> Reply:
-        if record.answer is None:
+    async def _replay(self, call: GuardedRequest, record: Record) -> Reply:
+        if record.response is None:
             try:
                 async with asyncio.timeout(_WAIT_FOR_ROOM_S):
-                    await call.ticket.take_for_answer(record.answer_size or 0)
+                    await call.reservation.take_for_answer(record.response_size or 0)
             except TimeoutError:
                 raise Overloaded("buffered") from None
-        if (stored := await self._store.answer_of(record)) is None:
+        if (stored := await self._store.records.response_of(record)) is None:
             return Reply(Step.RESPONSE_UNAVAILABLE.value, record.attempt)
         if call.rule.replay_merge or replays.needs_decoding(stored, call.request.accept_encoding):
             stored = await self._judge.adapt(call, stored)
@@ -128,13 +135,13 @@ async def find(store: Store, identity: Identity) -> list[Record]:
     A fence counts only at the id that the request would claim, and only if there is no record.
     """
     if not identity.others:
-        return [record] if (record := await store.read(identity.id)) else []
-    found = await store.read_all(identity.ids)
+        return [record] if (record := await store.records.read(identity.id)) else []
+    found = await store.records.read_all(identity.ids)
     if records := [each for each in found if not each.is_fence]:
         return sorted(records, key=lambda each: each.age_s, reverse=True)
     return [each for each in found if each.id == identity.id]
 
 
-def _must_stay(call: Call) -> None:
-    if not call.ticket.may_stay:
+def _must_stay(call: GuardedRequest) -> None:
+    if not call.reservation.may_stay:
         raise Overloaded("share")

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Problem, Unanswered
-from proxy.core.requests import Fetch, Question
-from proxy.core.rules import Rule, TokenCheck
-from proxy.core.selectors import Selector, Sources, Vouched
-from proxy.http.caller import NOT_FORWARDED, Caller
+from proxy.errors import NoResponse, Problem
 from proxy.http.client import Client
+from proxy.http.request import NOT_FORWARDED, IncomingRequest
+from proxy.messages import Fetch, OutboundRequest, Response
+from proxy.rules.rule import Rule
+from proxy.rules.sections import Jwt
+from proxy.rules.selectors import Selector, Sources, Vouched
+from proxy.rules.tokens import Verifier, claim_texts
 from proxy.telemetry.logs import log
 from proxy.telemetry.traces import Trace
-from proxy.tokens import Verifier, claim_texts
 
 # These speak of the payment's body or target, and would change the meaning of another request.
 _NOT_ASKED_WITH = NOT_FORWARDED | {
@@ -35,8 +35,8 @@ _NOT_ASKED_WITH = NOT_FORWARDED | {
 class Unauthorized(Exception):
     """The backend refused the caller, who gets that answer."""
 
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
+    def __init__(self, response: Response) -> None:
+        self.response = response
 
 
 class Credentials:
@@ -48,7 +48,12 @@ class Credentials:
         self._verifier.apply(rule.jwt for rule in rules if rule.jwt)
 
     async def vouch(
-        self, caller: Caller, rule: Rule, sources: Sources, also: Iterable[Selector], trace: Trace
+        self,
+        caller: IncomingRequest,
+        rule: Rule,
+        sources: Sources,
+        also: Iterable[Selector],
+        trace: Trace,
     ) -> Vouched:
         """The values of the rule's vouched selectors, and of any in `also` that can be had.
 
@@ -56,59 +61,64 @@ class Credentials:
         """
         selectors = [*rule.vouched_selectors, *also]
         vouched = await self._verify(rule, rule.jwt, sources, selectors) if rule.jwt else {}
-        if (path := rule.authorize_path) is None:
+        if rule.authorize is None:
             return vouched
         with trace.span("authorize"):
-            return {**vouched, **await self._authorize(caller, rule, path, selectors)}
+            return {
+                **vouched,
+                **await self._authorize(caller, rule, rule.authorize.path, selectors),
+            }
 
     async def _verify(
-        self, rule: Rule, check: TokenCheck, sources: Sources, selectors: list[Selector]
+        self, rule: Rule, check: Jwt, sources: Sources, selectors: list[Selector]
     ) -> Vouched:
         claims, vouched = await self._verifier.claims(check, sources.headers), {}
         for each in selectors:
             if each.source == "jwt":
                 vouched[each] = values = claim_texts(claims, each.name)
-                if not values and each in rule.keying.selectors:
+                if not values and each in rule.key_scheme.selectors:
                     raise self._verifier.refusal(f"it has no text or number at {each}")
         return vouched
 
     async def _authorize(
-        self, caller: Caller, rule: Rule, path: str, selectors: list[Selector]
+        self, caller: IncomingRequest, rule: Rule, path: str, selectors: list[Selector]
     ) -> Vouched:
         selectors = [each for each in selectors if each.source != "jwt"]
         reads_body = any(each.source == "auth_body" for each in selectors)
         dropped = _NOT_ASKED_WITH | {b"accept-encoding"} if reads_body else _NOT_ASKED_WITH
         fields = caller.fields(self._backend, dropped)
         try:
-            answer = await self._fetch(Question("GET", path, fields, timeout_s=rule.timeout_s))
-        except Unanswered as error:
+            response = await self._fetch(
+                OutboundRequest("GET", path, fields, timeout_s=rule.timeout)
+            )
+        except NoResponse as error:
             raise _unavailable(rule, str(error)) from None
-        if 400 <= answer.status < 500:
-            raise Unauthorized(answer)
-        if not 200 <= answer.status < 300:
-            raise _unavailable(rule, f"it answered {answer.status}")
-        document = _json_of(answer) if reads_body else None
-        vouched = {each: _values(each, answer, document) for each in selectors}
+        if 400 <= response.status < 500:
+            raise Unauthorized(response)
+        if not 200 <= response.status < 300:
+            raise _unavailable(rule, f"it answered {response.status}")
+        document = _json_of(response) if reads_body else None
+        vouched = {each: _values(each, response, document) for each in selectors}
         for each in rule.vouched_selectors:
-            is_needed = each.source == "auth" or each in rule.keying.selectors
+            is_needed = each.source == "auth" or each in rule.key_scheme.selectors
             if each.source != "jwt" and is_needed and not vouched[each]:
                 kind = "header" if each.source == "auth" else "member"
                 raise _unavailable(rule, f"its answer has no {each.name} {kind}")
         return vouched
 
 
-def _json_of(answer: Answer) -> Any:
+def _json_of(response: Response) -> Any:
     try:
-        return json.loads(answer.body, parse_int=str, parse_float=Decimal)
+        return json.loads(response.body, parse_int=str, parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError):
         return None
 
 
-def _values(selector: Selector, answer: Answer, document: Any) -> list[str]:
+def _values(selector: Selector, response: Response, document: Any) -> list[str]:
     if selector.source == "auth_body":
         return claim_texts(document, selector.name)
     name = selector.name.encode()
-    found = (value for each, value in answer.headers if value and each.lower() == name)
+    found = (value for each, value in response.headers if value and each.lower() == name)
     return [value.decode(errors="surrogateescape") for value in found]
 
 

@@ -3,24 +3,24 @@
 import json
 import time
 
-from proxy.core.answers import Answer
-from proxy.core.cors import preflight
-from proxy.core.errors import Problem
 from proxy.core.records import Record
-from proxy.core.route_tables import Route
-from proxy.core.routes import Match, match_lookup
-from proxy.core.rules import Rule
-from proxy.core.selectors import Sources
-from proxy.engine.call import Reply
+from proxy.engine.capacity import Reservation
 from proxy.engine.guard import Guard
-from proxy.engine.tickets import Ticket
-from proxy.gateway import replies
+from proxy.engine.request import Reply
+from proxy.errors import Problem
+from proxy.gateway import responses
 from proxy.gateway.intake import Intake
-from proxy.http.caller import Caller
+from proxy.http.request import IncomingRequest
+from proxy.messages import Response
+from proxy.rules.cors import preflight
+from proxy.rules.route_tables import Route
+from proxy.rules.routing import Match, match_lookup
+from proxy.rules.rule import Rule
+from proxy.rules.selectors import Sources
 from proxy.telemetry.traces import NO_TRACE
 
 
-def lookup_asked(rules: tuple[Rule, ...], caller: Caller) -> Match[Rule] | None:
+def lookup_asked(rules: tuple[Rule, ...], caller: IncomingRequest) -> Match[Rule] | None:
     """For a GET on a route's `lookup`, and for its preflight if the route has `cors`."""
     if caller.method == "GET":
         return match_lookup(rules, caller.path)
@@ -34,34 +34,40 @@ class Lookup:
     def __init__(self, intake: Intake, guard: Guard) -> None:
         self._intake, self._guard = intake, guard
 
-    async def answer(
-        self, caller: Caller, route: Route, head: Sources, ticket: Ticket, *, is_open: bool
+    async def response(
+        self,
+        caller: IncomingRequest,
+        route: Route,
+        head: Sources,
+        reservation: Reservation,
+        *,
+        is_open: bool,
     ) -> None:
         rule = route.rule
         if caller.method == "OPTIONS":
             asked = ", ".join(caller.headers.getall("Access-Control-Request-Headers", ()))
             allowed = preflight(b"GET", asked.encode(errors="surrogateescape"))
-            await replies.send_own(caller, rule, replies.dated(allowed))
+            await responses.send_own(caller, rule, responses.dated(allowed))
             return
         began_at, key = time.monotonic(), None
         try:
             caller.check()
-            ticket.take_place()
+            reservation.take_place()
             identity = await self._intake.identify_lookup(caller, route, head)
             key = identity.key.text
             if not is_open:
                 raise Problem("database_unavailable")
             record = await self._guard.look_up(identity)
             reply = Reply("looked_up", record.attempt, _state_of(record))
-        except replies.REFUSALS as error:
-            reply = replies.refused(error, rule)
+        except responses.REFUSALS as error:
+            reply = responses.refused(error, rule)
         finally:
-            ticket.release()
-        await replies.send(caller, rule, reply, key, NO_TRACE, began_at)
+            reservation.release()
+        await responses.send(caller, rule, reply, key, NO_TRACE, began_at)
 
 
-def _state_of(record: Record) -> Answer:
+def _state_of(record: Record) -> Response:
     """Never a stored body."""
     body = json.dumps({"state": record.state.public, "status": record.status}).encode()
     headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
-    return replies.dated(Answer(200, headers, body))
+    return responses.dated(Response(200, headers, body))

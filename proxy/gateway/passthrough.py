@@ -1,18 +1,21 @@
-"""Requests that no rule guards stream through, with back-pressure and without the database."""
+"""Requests that no rule guards stream through, with back-pressure and without the database.
+
+After a 101, bytes flow both ways unread, until either side ends.
+"""
 
 import asyncio
 from typing import Protocol
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Broken, NotSent, Overloaded, Problem
-from proxy.core.headers import joined
-from proxy.gateway.websocket import UPGRADE, tunnel
-from proxy.http.caller import Caller
+from aiohttp import StreamReader
+
+from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
 from proxy.http.client import Client, Exchange
 from proxy.http.client_connection import Head
-from proxy.http.request_reader import BROKEN
+from proxy.http.request import IncomingRequest
+from proxy.http.request_reader import BROKEN, answer_head
 from proxy.http.server_connection import BodyBroken
-from proxy.http.sockets import chunk
+from proxy.http.sockets import Peer, chunk
+from proxy.messages import Headers, Response, joined
 from proxy.telemetry import metrics
 
 # These requests have no key to keep.
@@ -34,7 +37,9 @@ class Passthrough:
     def __init__(self, backend: Client, patience_s: float) -> None:
         self._backend, self._patience_s = backend, patience_s
 
-    async def relay(self, caller: Caller, route: str, witness: Witness | None = None) -> None:
+    async def relay(
+        self, caller: IncomingRequest, route: str, witness: Witness | None = None
+    ) -> None:
         """Raises Problem if no answer has begun. After that, a failure breaks the connection."""
         caller.check_target(self._backend)
         if not caller.may_stream:
@@ -55,7 +60,7 @@ class Passthrough:
                 await tunnel(caller, head, exchange.connection)
             else:
                 await stream_answer(caller, head, head.start, witness)
-        except Broken:
+        except ResponseLost:
             if upload is not None and upload.done() and (problem := upload.result()):
                 raise problem from None
             if connection.is_open:
@@ -66,7 +71,7 @@ class Passthrough:
             if upload is not None and upload.cancel():
                 await asyncio.wait([upload])
 
-    async def _send(self, caller: Caller) -> Exchange:
+    async def _send(self, caller: IncomingRequest) -> Exchange:
         whole, may_upgrade = caller.body.is_eof(), caller.wants_websocket
         start = b"".join([*caller.received, caller.body.read_nowait() if whole else b""])
         fields = caller.fields(self._backend) + (UPGRADE if may_upgrade else [])
@@ -81,7 +86,7 @@ class Passthrough:
         exchange.request_sent = whole
         return exchange
 
-    async def _upload(self, caller: Caller, exchange: Exchange) -> Problem | None:
+    async def _upload(self, caller: IncomingRequest, exchange: Exchange) -> Problem | None:
         """Returns what was wrong with the caller's body. The backend then sees a reset."""
         backend, is_chunked = exchange.connection, caller.declared_length is None
         backend.expect_early_answer()
@@ -108,11 +113,11 @@ class Passthrough:
 
 
 async def stream_answer(
-    caller: Caller, head: Head, start: bytes, witness: Witness | None = None
+    caller: IncomingRequest, head: Head, start: bytes, witness: Witness | None = None
 ) -> None:
     if head.body.is_eof() and witness is None:
         body = start + head.body.read_nowait()
-        caller.answer(Answer(head.status, head.headers, body, head.reason))
+        caller.respond(Response(head.status, head.headers, body, head.reason))
         await caller.connection.drain()
         return
     content_type = joined(head.headers, b"content-type").lower()
@@ -126,5 +131,37 @@ async def stream_answer(
             await caller.continue_answer(data)
             if not data:
                 return
-    except Broken:
+    except ResponseLost:
         caller.connection.break_off()
+
+
+UPGRADE: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+
+async def tunnel(caller: IncomingRequest, head: Head, backend: Peer) -> None:
+    connection = caller.connection
+    if not connection.is_open:
+        return
+    connection.on_lost = None  # the caller's last frames are still to be passed on
+    connection.write(answer_head(101, head.reason, head.headers + UPGRADE, b""))
+    pumps = [
+        asyncio.create_task(_pump(connection.become_tunnel(), backend)),
+        asyncio.create_task(_pump(head.body, connection)),
+    ]
+    try:
+        await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for pump in pumps:
+            pump.cancel()
+
+
+async def _pump(source: StreamReader, sink: Peer) -> None:
+    """The sink ends as the source did."""
+    try:
+        while data := await source.readany():
+            sink.write(data)
+            await sink.drain()
+    except (ResponseLost, BodyBroken):
+        sink.break_off()
+    else:
+        sink.close()

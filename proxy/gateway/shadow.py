@@ -2,19 +2,18 @@
 
 import asyncio
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Broken, NotSent, Overloaded, Problem
-from proxy.core.identity import NotGuarded
-from proxy.core.requests import Request
-from proxy.core.route_tables import Route
-from proxy.engine.observer import Observer, Seen, Sighting
-from proxy.engine.tickets import Ticket
+from proxy.engine.capacity import Reservation
+from proxy.engine.shadow import Seen, ShadowObserver, Sighting
+from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
 from proxy.gateway.credentials import Unauthorized
 from proxy.gateway.intake import Intake
 from proxy.gateway.passthrough import Passthrough
-from proxy.http.caller import Caller
 from proxy.http.client import Exchange
 from proxy.http.client_connection import Head
+from proxy.http.request import IncomingRequest
+from proxy.messages import Request, Response
+from proxy.rules.identity import NotGuarded
+from proxy.rules.route_tables import Route
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 from proxy.telemetry.traces import NO_TRACE
@@ -23,8 +22,8 @@ from proxy.telemetry.traces import NO_TRACE
 class _Copy:
     """The answer to a shadowed request, kept as it streams by."""
 
-    def __init__(self, ticket: Ticket, max_bytes: int, deadline_s: float) -> None:
-        self._ticket, self._max_bytes, self._deadline_s = ticket, max_bytes, deadline_s
+    def __init__(self, reservation: Reservation, max_bytes: int, deadline_s: float) -> None:
+        self._ticket, self._max_bytes, self._deadline_s = reservation, max_bytes, deadline_s
         self._loop = asyncio.get_running_loop()
         self.sighting: Sighting = self._loop.create_future()
         self._body = bytearray()
@@ -43,9 +42,9 @@ class _Copy:
             return
         is_kept = self._keep(data)
         if not is_kept or head.body.at_eof():
-            self.end(Seen(Answer(head.status, head.headers, bytes(self._body)), is_kept))
+            self.end(Seen(Response(head.status, head.headers, bytes(self._body)), is_kept))
 
-    def end(self, seen: Seen | NotSent | Broken) -> None:
+    def end(self, seen: Seen | NotSent | ResponseLost) -> None:
         if not self.sighting.done():
             self.sighting.set_result(seen)
 
@@ -62,26 +61,32 @@ class _Copy:
 
 class Shadow:
     def __init__(
-        self, intake: Intake, observer: Observer, passthrough: Passthrough, max_answer_bytes: int
+        self,
+        intake: Intake,
+        observer: ShadowObserver,
+        passthrough: Passthrough,
+        max_answer_bytes: int,
     ) -> None:
         self._intake, self._observer, self._passthrough = intake, observer, passthrough
         self._max_answer_bytes = max_answer_bytes
         self.observations: set[asyncio.Task[None]] = set()
 
-    async def relay(self, caller: Caller, found: Route, ticket: Ticket, *, is_open: bool) -> None:
+    async def relay(
+        self, caller: IncomingRequest, found: Route, reservation: Reservation, *, is_open: bool
+    ) -> None:
         rule = found.rule
         caller.check()
         try:
-            request = await self._intake.read(caller, found, ticket)
+            request = await self._intake.read(caller, found, reservation)
         except Problem as problem:
             if problem.code == "request_invalid":
                 raise
             await self._passthrough.relay(caller, rule.name)  # past a limit
             return
-        copy = _Copy(ticket, self._max_answer_bytes, rule.terms.deadline_s)
-        ticket.retain()
+        copy = _Copy(reservation, self._max_answer_bytes, rule.policy.deadline_s)
+        reservation.retain()
         observation = asyncio.create_task(
-            self._observe(caller, found, request, ticket, copy.sighting if is_open else None)
+            self._observe(caller, found, request, reservation, copy.sighting if is_open else None)
         )
         self.observations.add(observation)
         observation.add_done_callback(self.observations.remove)
@@ -92,14 +97,14 @@ class Shadow:
                 copy.end(NotSent())
             raise
         finally:
-            copy.end(Broken())
+            copy.end(ResponseLost())
 
     async def _observe(
         self,
-        caller: Caller,
+        caller: IncomingRequest,
         route: Route,
         request: Request,
-        ticket: Ticket,
+        reservation: Reservation,
         sighting: Sighting | None,
     ) -> None:
         rule, keyed = route.rule, None
@@ -109,9 +114,9 @@ class Shadow:
             log.info("shadow", route=rule.name, key=keyed and keyed.key.text, outcome=outcome)
 
         try:
-            if (keyed := await self._intake.find_key(route, request, ticket)) is None:
+            if (keyed := await self._intake.find_key(route, request, reservation)) is None:
                 raise NotGuarded
-            call = await self._intake.identify(caller, keyed, ticket, NO_TRACE)
+            call = await self._intake.identify(caller, keyed, reservation, NO_TRACE)
             if sighting is None:
                 raise Problem("database_unavailable")
             await self._observer.observe(call, sighting, count)
@@ -124,4 +129,4 @@ class Shadow:
         except Exception as error:
             log.error("shadow mode failed unexpectedly", error=describe(error))
         finally:
-            ticket.release()
+            reservation.release()

@@ -9,8 +9,8 @@ import re
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from proxy.core.errors import Broken
-from proxy.core.headers import HOP_BY_HOP, Headers, tokens
+from proxy.errors import ResponseLost
+from proxy.messages import HOP_BY_HOP, Headers, tokens
 
 _STATUS_LINE = re.compile(rb"HTTP/1\.([0-9]) +([1-9][0-9][0-9])(?:[ \t](.*))?\n")
 _NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"  # other lines are dropped
@@ -36,7 +36,7 @@ def parse_head(head: bytes) -> ParsedHead:
     head = head.replace(b"\n ", b" ").replace(b"\n\t", b" ")  # RFC 9112, section 5.2
     line = _STATUS_LINE.match(head)
     if line is None:
-        raise Broken("the answer is not valid HTTP")
+        raise ResponseLost("the answer is not valid HTTP")
     end_to_end, of_this_hop = _field_finders(_REQUIRED.get(line[2]))
     headers: Headers = end_to_end.findall(head)
     named, length, is_chunked, is_last = _read_hop(line[1] == b"0", *of_this_hop.findall(head))
@@ -71,11 +71,11 @@ def _read_hop(
     codings = set(hop.get(b"transfer-encoding", ())).difference(_NO_CODING)
     if codings:
         if codings != {b"chunked"}:
-            raise Broken("the answer has a transfer coding other than chunked")
+            raise ResponseLost("the answer has a transfer coding other than chunked")
         is_last |= lengths is not None
     elif lengths:
         number = _LENGTH.fullmatch(lengths[0])
         if number is None or len(set(lengths)) > 1:
-            raise Broken("the answer's Content-Length is not one number")
+            raise ResponseLost("the answer's Content-Length is not one number")
         length = int(number[1])
     return options - _OF_THIS_HOP, length, bool(codings), is_last

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from yarl import URL
 
-from proxy.core.errors import NotSent
+from proxy.errors import NotSent
 from proxy.http.client_connection import ClientConnection, Head
 
 _ONE_WRITE_BYTES = 16 * 1024  # what a new socket surely takes at once

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader
 
-from proxy.core.errors import Broken
-from proxy.core.headers import Headers
+from proxy.errors import ResponseLost
 from proxy.http.answer_heads import ParsedHead, parse_head
 from proxy.http.internals import READ_BUFFER_BYTES, ChunkParser, Malformed
 from proxy.http.meter import METER
 from proxy.http.sockets import Peer, after_empty_line
+from proxy.messages import Headers
 
 # Generous, because by the time that it applies the backend has acted.
 MAX_HEAD_BYTES = 2 * 1024 * 1024
@@ -82,12 +82,12 @@ class ClientConnection(Peer):
         METER.received_bytes += len(data)
         try:
             if self._head is None:
-                raise Broken(_UNASKED)
+                raise ResponseLost(_UNASKED)
             while data and self._body is None:
                 data = self._read_head(data)
             if data and self._body is not None:
                 self._read_body(self._body, data)
-        except Broken as error:
+        except ResponseLost as error:
             self.abort(str(error))
         except Malformed:
             self.abort("the answer's chunks are malformed")
@@ -98,10 +98,10 @@ class ClientConnection(Peer):
         data, self._partial_head = (self._partial_head + data).lstrip(b"\r\n"), b""
         end = after_empty_line(data, searched)
         if (end or len(data)) > MAX_HEAD_BYTES:
-            raise Broken("the answer's headers are too large")
+            raise ResponseLost("the answer's headers are too large")
         if not end:
             if not b"HTTP/".startswith(data[:5]):
-                raise Broken("the answer is not valid HTTP")
+                raise ResponseLost("the answer is not valid HTTP")
             self._partial_head = data
             return b""
         parsed, rest = parse_head(data[:end]), data[end:]
@@ -114,7 +114,7 @@ class ClientConnection(Peer):
         start = b""
         if status == 101:
             if not self._may_upgrade:
-                raise Broken("the backend switched protocols unasked")
+                raise ResponseLost("the backend switched protocols unasked")
             body, length, self._is_tunnel = self.new_stream(), None, True
         elif self._head_only or status in (204, 304):
             # A faulty backend sends the body all the same, perhaps during the next exchange.
@@ -136,10 +136,10 @@ class ClientConnection(Peer):
 
     def _read_body(self, body: StreamReader, data: bytes) -> None:
         if body.is_eof():
-            raise Broken(_UNASKED)
+            raise ResponseLost(_UNASKED)
         if self._chunks is not None:
             if not self._chunks.feed(data):
-                raise Broken(_UNASKED)
+                raise ResponseLost(_UNASKED)
         elif self._bytes_left is None:
             body.feed_data(data)
         else:
@@ -148,7 +148,7 @@ class ClientConnection(Peer):
             if self._bytes_left <= 0:
                 body.feed_eof()
             if self._bytes_left < 0:
-                raise Broken(_UNASKED)
+                raise ResponseLost(_UNASKED)
 
     def eof_received(self) -> None:
         """Under TLS only `close_notify` leads here: a bare end of the socket proves nothing."""
@@ -175,7 +175,7 @@ class ClientConnection(Peer):
         if head is None:
             return
         if not head.done():
-            head.set_exception(Broken(why))
+            head.set_exception(ResponseLost(why))
             head.exception()  # nobody may be left to ask
         if self._body is not None:
-            self.fail_stream(self._body, Broken(why))
+            self.fail_stream(self._body, ResponseLost(why))

@@ -11,7 +11,7 @@ from aiohttp.http import RawRequestMessage as RequestHead
 from aiohttp.http_exceptions import LineTooLong
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from proxy.core.headers import Headers
+from proxy.messages import Headers
 
 __all__ = ["HttpProcessingError", "RequestHead", "rfc822_formatted_time"]
 

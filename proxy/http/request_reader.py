@@ -11,8 +11,7 @@ from http import HTTPStatus
 
 from aiohttp import EMPTY_PAYLOAD, HttpVersion10, HttpVersion11, StreamReader
 
-from proxy.core.errors import Problem
-from proxy.core.headers import Headers, serialize
+from proxy.errors import Problem
 from proxy.http.internals import (
     MAX_HEADERS,
     HeadParser,
@@ -22,6 +21,7 @@ from proxy.http.internals import (
     RequestParser,
 )
 from proxy.http.sockets import Peer, after_empty_line
+from proxy.messages import Headers, serialize
 
 BROKEN = "The request's body is malformed or was cut short."
 

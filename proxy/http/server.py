@@ -5,13 +5,13 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Problem
+from proxy.errors import Problem
 from proxy.http.acceptor import Acceptor
-from proxy.http.caller import Caller
 from proxy.http.internals import RequestHead
-from proxy.http.lobby import Lobby
+from proxy.http.limiter import ConnectionLimiter
+from proxy.http.request import IncomingRequest
 from proxy.http.server_connection import Bounds, ServerConnection
+from proxy.messages import Response
 from proxy.telemetry.logs import describe, log
 
 BACKLOG = 4096
@@ -22,8 +22,8 @@ _MAX_SPARE_TASKS = 256
 class Server:
     def __init__(
         self,
-        handle: Callable[[Caller], Awaitable[None]],
-        word: Callable[[Problem], Answer],
+        handle: Callable[[IncomingRequest], Awaitable[None]],
+        word: Callable[[Problem], Response],
         bounds: Bounds,
         max_connections: int,
     ) -> None:
@@ -31,12 +31,14 @@ class Server:
         self._handle, self._word, self._bounds = handle, word, bounds
         self._loop = asyncio.get_running_loop()
         self._acceptor: Acceptor | None = None
-        self._lobby = Lobby(lambda: ServerConnection(self._loop, self, bounds), max_connections)
+        self._lobby = ConnectionLimiter(
+            lambda: ServerConnection(self._loop, self, bounds), max_connections
+        )
         # Streams may last for ever, so they leave a quarter of the room to other requests.
         self._max_streams = max_connections * 3 // 4
         self._serving: set[ServerConnection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spare_tasks: list[asyncio.Future[Caller]] = []  # each awaits its next caller
+        self._spare_tasks: list[asyncio.Future[IncomingRequest]] = []  # each awaits its next caller
 
     async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
         handshake_s = self._bounds.read_timeout_s
@@ -66,14 +68,14 @@ class Server:
 
     # For its connections
 
-    def word(self, problem: Problem) -> Answer:
+    def word(self, problem: Problem) -> Response:
         return self._word(problem)
 
     def forget(self, connection: ServerConnection) -> None:
         self._lobby.forget(connection)
 
     def serve(self, connection: ServerConnection, head: RequestHead) -> None:
-        caller = Caller(head, connection, len(self._serving) < self._max_streams)
+        caller = IncomingRequest(head, connection, len(self._serving) < self._max_streams)
         self._serving.add(connection)
         self._lobby.idle.pop(connection, None)
         if self._spare_tasks:
@@ -83,7 +85,7 @@ class Server:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.remove)
 
-    async def _keep_serving(self, caller: Caller) -> None:
+    async def _keep_serving(self, caller: IncomingRequest) -> None:
         """Waking a task is much cheaper than making one."""
         while True:
             connection = caller.connection

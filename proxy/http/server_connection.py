@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 
 from aiohttp import StreamReader
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Problem
+from proxy.errors import Problem
 from proxy.http.internals import READ_BUFFER_BYTES, RequestHead
 from proxy.http.meter import METER
 from proxy.http.request_reader import RequestReader, answer_head
 from proxy.http.sockets import HALF_CLOSE_S, Peer, silence_before_end_s
+from proxy.messages import Response
 
 _IDLE_S = 620  # longer than load balancers keep a connection, so that they close it first
 _PIECE_BYTES = 256 * 1024  # a caller has one read timeout to take this much
@@ -29,7 +29,7 @@ class Bounds(NamedTuple):
 
 
 class Owner(Protocol):
-    def word(self, problem: Problem) -> Answer: ...
+    def word(self, problem: Problem) -> Response: ...
 
     def serve(self, connection: "ServerConnection", head: RequestHead) -> None:
         """Starts on a request, and calls `end_request` when it is over."""

@@ -9,12 +9,12 @@ from urllib.parse import parse_qsl
 
 from proxy.config.layers import Stack
 from proxy.config.loader import Traced
-from proxy.core.answers import Answer
-from proxy.core.routes import match
-from proxy.core.selectors import Selector
+from proxy.messages import Response
 from proxy.onboarding.findings import Advice
 from proxy.onboarding.samples import KEY, Sample
 from proxy.onboarding.scalars import spelled
+from proxy.rules.routing import match
+from proxy.rules.selectors import Selector
 
 _MAX_DEPTH = 8
 _STABLE_SCOPE = "{jwt: {jwks_url: URL}, scope: jwt:sub}"
@@ -48,13 +48,13 @@ class Cures:
     def for_freed_key(self, *, was_in_doubt: bool) -> Advice:
         rule = self.rule
         assert rule
-        if was_in_doubt and rule.terms.on_doubt != "hold":
+        if was_in_doubt and rule.policy.on_doubt != "hold":
             why = (
-                f"With `on_doubt: {rule.terms.on_doubt}`, a payment whose outcome is unknown is "
+                f"With `on_doubt: {rule.policy.on_doubt}`, a payment whose outcome is unknown is "
                 "sent again. That is safe only if the backend itself deduplicates."
             )
             return self._advice(why, "on_doubt: hold")
-        if was_in_doubt and rule.probe and rule.probe.absent_after_s is not None:
+        if was_in_doubt and rule.probe and rule.probe.absent_after is not None:
             why = (
                 "The probe freed the key of a payment that was made. Mend what it asks, give the "
                 "backend longer with `absent_after`, and have the probe prove itself."
@@ -66,7 +66,7 @@ class Cures:
         assert self.rule
         assert self.rule.probe
         why = f"The probe did not find a payment that was made: {note or 'it was not asked'}."
-        if self.rule.probe.absent_after_s is not None and not self.rule.probe.control:
+        if self.rule.probe.absent_after is not None and not self.rule.probe.control:
             why += " If it stays so, `absent_after` frees the key and a retry is charged again."
             return self._advice(why, "control: true  # under probe", "probe")
         return self._advice(f"{why} Check what it asks, and with which credential.", None, "probe")
@@ -82,7 +82,8 @@ class Cures:
         if self.rule is None or self.rule.vouched_selectors:
             return None
         read = {
-            "cookie" if each.source == "cookie" else each.name for each in self.rule.keying.scope
+            "cookie" if each.source == "cookie" else each.name
+            for each in self.rule.key_scheme.scope
         }
         if header.lower() in read:
             return None
@@ -101,7 +102,7 @@ class Cures:
             return self._advice(why, f"scope: {self._selector_of('Cookie')}")
         return Advice(why)
 
-    def for_backends_refusal(self, answer: Answer) -> Advice:
+    def for_backends_refusal(self, answer: Response) -> Advice:
         why = (
             f"The backend answered the sample with {answer.status}, which the rule does not store."
         )

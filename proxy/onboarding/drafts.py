@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from proxy.config.loader import Traced
-from proxy.core.paths import PathPattern
-from proxy.core.routes import match
-from proxy.core.selectors import Selector
 from proxy.onboarding.descriptions import fields, text
 from proxy.onboarding.operations import WRITES, Parameter, Survey, WriteOperation
 from proxy.onboarding.patterns import narrowest_first
+from proxy.rules.paths import PathPattern
+from proxy.rules.routing import match
+from proxy.rules.selectors import Selector
 
 USUAL_KEY = ["header:Idempotency-Key", "header:X-Idempotency-Key"]
 USUAL_SCOPE = ["header:Authorization", "header:X-API-Key", "header:API-Key"]
@@ -61,7 +61,7 @@ def from_survey(survey: Survey, basis: Traced, has_preset: bool) -> Draft:
     usual = [name for name, _ in Counter(names).most_common(1)] or USUAL_KEY
     scope = list(survey.scope.values())
     if has_preset:
-        keying = basis.settings.rules[0].keying
+        keying = basis.settings.rules[0].key_scheme
         if not set(map(Selector.parse, scope)) <= set(keying.scope):
             draft.defaults["scope"] = scope
         usual = [str(each) for each in keying.key]
@@ -107,7 +107,7 @@ def _is_covered(operation: WriteOperation, basis: Traced) -> bool:
     found = match(rules, operation.method, "/" + "/".join(operation.pattern.filled("1")))
     if found is None or not basis.stacks[rules.index(found.rule)].route.location:
         return False
-    return operation.key is None or Selector.parse(str(operation.key)) in found.rule.keying.key
+    return operation.key is None or Selector.parse(str(operation.key)) in found.rule.key_scheme.key
 
 
 def _max_length(key: Parameter) -> int:

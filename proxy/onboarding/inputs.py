@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from proxy.config.faults import Place, printable
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 
 
 class BadInput(SetupError):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from proxy.config.routes import RuleFields
-from proxy.core.paths import PathPattern
 from proxy.onboarding.descriptions import Description, Fields, fields, items, text
 from proxy.onboarding.patterns import base_paths, pattern_of
+from proxy.rules.paths import PathPattern
+from proxy.rules.rule import RuleFields
 
 WRITES = ("POST", "PUT", "PATCH", "DELETE")
 

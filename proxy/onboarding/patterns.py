@@ -6,9 +6,9 @@ from itertools import islice, product
 from typing import Any
 from urllib.parse import quote, unquote
 
-from proxy.core.paths import PathPattern
-from proxy.core.templates import fill
 from proxy.onboarding.descriptions import fields, items, text
+from proxy.rules.paths import PathPattern
+from proxy.templates import fill
 
 _MAX_BASES = 16
 _MAX_URL_LENGTH = 2000

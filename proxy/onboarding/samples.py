@@ -11,9 +11,7 @@ from string import punctuation
 from typing import Self
 from urllib.parse import quote
 
-from proxy.core.headers import FRAMING
-from proxy.core.requests import Question
-from proxy.core.selectors import HEADER_NAME
+from proxy.messages import FRAMING, HEADER_NAME, OutboundRequest
 from proxy.onboarding.inputs import BadInput, text_of
 
 MAX_BYTES = 1 << 20
@@ -48,7 +46,7 @@ class Sample:
         others = (pair for pair in self.headers if pair[0].lower() != name.lower())
         return replace(self, headers=(*others, (name, value)))
 
-    def request(self, key: str) -> Question:
+    def request(self, key: str) -> OutboundRequest:
         own_id = str(uuid.uuid5(uuid.NAMESPACE_OID, key))
 
         def filled(text: str) -> str:
@@ -56,7 +54,7 @@ class Sample:
 
         headers = [(name.encode(), filled(value).encode()) for name, value in self.headers]
         target = quote(filled(self.target), punctuation)
-        return Question(self.method, target, headers, filled(self.body).encode())
+        return OutboundRequest(self.method, target, headers, filled(self.body).encode())
 
 
 def header_of(line: str) -> tuple[str, str] | None:

@@ -5,7 +5,6 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +13,8 @@ from proxy.app.startup import prepare
 from proxy.app.worker import Worker
 from proxy.config import Settings
 from proxy.config.settings import DatabaseSection, Upstream
-from proxy.core.rules import Mode, Rule
 from proxy.onboarding.taps import Tap
+from proxy.rules.rule import Mode, Rule
 from proxy.store import Store
 
 
@@ -36,7 +35,7 @@ def own_database() -> Iterator[str]:
 def as_tried(rule: Rule) -> Rule:
     """Shadow counts as enforce. Errors keep the proxy's own words, so that they can be read."""
     mode: Mode = "off" if rule.mode == "off" else "enforce"
-    return replace(rule, mode=mode, errors={}, error_body={})
+    return rule.with_changes(mode=mode, errors={}, error_body={})
 
 
 @asynccontextmanager

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from proxy.config.settings import Upstream
-from proxy.core.answers import Answer
-from proxy.core.errors import Unanswered
-from proxy.core.headers import FRAMING, Headers
-from proxy.core.requests import Question
-from proxy.gateway.backend import client_for
-from proxy.gateway.replies import refusal_of_no_request
-from proxy.http.caller import Caller
-from proxy.http.questions import Questions
+from proxy.errors import NoResponse
+from proxy.gateway.forwarder import client_for
+from proxy.gateway.responses import refusal_of_no_request
+from proxy.http.outbound import OutboundClient
+from proxy.http.request import IncomingRequest
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
+from proxy.messages import FRAMING, Headers, OutboundRequest, Response
 
 MAX_ANSWER_BYTES = 32 << 20
 
@@ -30,13 +28,13 @@ Mishap = Literal["request lost", "answer lost", "late"]
 class Tally:
     """What became of the copies of one payment."""
 
-    request: Question
+    request: OutboundRequest
     mishap: Mishap | None = None
     began_at: float = field(default_factory=time.monotonic)
     copies: int = 0  # that came to the tap
     unguarded: int = 0  # of those, how many came with no claim
-    answers: list[Answer] = field(default_factory=list)
-    failures: list[Unanswered] = field(default_factory=list)
+    answers: list[Response] = field(default_factory=list)
+    failures: list[NoResponse] = field(default_factory=list)
     passages: list[asyncio.Event] = field(default_factory=list)  # each is set when it has ended
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     release: asyncio.Event = field(default_factory=asyncio.Event)
@@ -46,7 +44,7 @@ class Tap:
     def __init__(self, upstream: Upstream, patience_s: float) -> None:
         # `Questions` resends only on a connection that it has used before, and this keeps none.
         backend = client_for(upstream.model_copy(update={"keepalive": 0.0}))
-        self.backend_host, self._questions = backend.host, Questions(backend)
+        self.backend_host, self._questions = backend.host, OutboundClient(backend)
         self._patience_s = patience_s
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._host = f"127.0.0.1:{self._socket.getsockname()[1]}"
@@ -62,15 +60,15 @@ class Tap:
         self._server.close()
         self._socket.close()
 
-    def watch(self, request: Question, mishap: Mishap | None = None) -> Tally:
+    def watch(self, request: OutboundRequest, mishap: Mishap | None = None) -> Tally:
         """Other requests, such as probes, pass uncounted."""
         self._tally = Tally(request, mishap)
         return self._tally
 
-    async def _handle(self, caller: Caller) -> None:
+    async def _handle(self, caller: IncomingRequest) -> None:
         body = b"".join(caller.received) + await caller.body.read()
         target = caller.path + (f"?{caller.query}" if caller.query else "")
-        question = Question(
+        question = OutboundRequest(
             caller.method,
             target,
             self._headers(caller),
@@ -87,10 +85,10 @@ class Tap:
         if answer is None:
             caller.connection.break_off()
         else:
-            caller.answer(answer)
+            caller.respond(answer)
             await caller.connection.drain()
 
-    async def _pay(self, question: Question, tally: Tally) -> Answer | None:
+    async def _pay(self, question: OutboundRequest, tally: Tally) -> Response | None:
         tally.copies += 1
         mishap = tally.mishap if tally.copies == 1 else None
         if mishap == "request lost":
@@ -104,14 +102,14 @@ class Tap:
             await tally.release.wait()
         return None if mishap == "answer lost" else answer
 
-    async def _ask(self, question: Question, failures: list[Unanswered]) -> Answer | None:
+    async def _ask(self, question: OutboundRequest, failures: list[NoResponse]) -> Response | None:
         try:
             return await self._questions.fetch(question)
-        except Unanswered as error:
+        except NoResponse as error:
             failures.append(error)
             return None
 
-    def _headers(self, caller: Caller) -> Headers:
+    def _headers(self, caller: IncomingRequest) -> Headers:
         """Where the proxy names its upstream, it has named the tap."""
         headers = []
         for name, value in caller.headers.items():
@@ -122,5 +120,5 @@ class Tap:
         return headers
 
 
-def _essence(request: Question) -> tuple[str, str, bytes]:
+def _essence(request: OutboundRequest) -> tuple[str, str, bytes]:
     return request.method, request.target.removesuffix("?"), request.body or b""

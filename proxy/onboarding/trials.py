@@ -6,23 +6,22 @@ import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.config import Settings
-from proxy.core.answers import Answer
-from proxy.core.decision import classify
-from proxy.core.errors import NotSent, Unanswered
-from proxy.core.headers import joined
 from proxy.core.transitions import Event
+from proxy.errors import NoResponse, NotSent
 from proxy.http.client import Client
-from proxy.http.questions import Questions
+from proxy.http.outbound import OutboundClient
+from proxy.messages import Response, joined
 from proxy.onboarding.cures import Cures
 from proxy.onboarding.findings import Advice, Case, SampleRefused
 from proxy.onboarding.samples import Sample
 from proxy.onboarding.stages import Stage
 from proxy.onboarding.taps import MAX_ANSWER_BYTES, Mishap, Tally
-from proxy.store.listed import Sought
+from proxy.rules.classify import classify
+from proxy.rules.values import StatusSet
+from proxy.store.search import SearchQuery
 
 AT_ONCE = 8
 MOST_PAYMENTS = 2 * (2 + AT_ONCE) + 2 + 2 + 1  # if the rules stop nothing
@@ -47,26 +46,25 @@ class Heard(NamedTuple):
 
 def patience_s(cures: Cures) -> float:
     """How long the backend has to answer."""
-    return max(cures.rule.timeout_s if cures.rule else 0, 30)
+    return max(cures.rule.timeout if cures.rule else 0, 30)
 
 
 class Trials:
     def __init__(self, stage: Stage, settings: Settings, sample: Sample, cures: Cures) -> None:
         self._stage, self._cures, self._limits = stage, cures, settings.limits
         # Where no rule applies, a 2xx counts.
-        self._rule = cures.rule or replace(
-            settings.rules[0],
+        self._rule = cures.rule or settings.rules[0].with_changes(
             outcomes=(),
-            store_statuses=frozenset(range(200, 300)),
-            doubt_statuses=frozenset(),
+            store_statuses=StatusSet.of((range(200, 300),)),
+            doubt_statuses=StatusSet(),
             probe=None,
         )
         if sample.header("Host") is None or settings.upstream.host == "rewrite":
             sample = sample.with_header("Host", stage.tap.backend_host.decode())
         self._sample = sample
         # With no connection kept, nothing is ever resent unasked.
-        self._straight = Questions(Client(stage.tap.url, keepalive_s=0))
-        self._guarded = Questions(Client(stage.proxy_url, keepalive_s=0))
+        self._straight = OutboundClient(Client(stage.tap.url, keepalive_s=0))
+        self._guarded = OutboundClient(Client(stage.proxy_url, keepalive_s=0))
 
     async def cases(self, credential: tuple[str, str] | None) -> AsyncIterator[Case]:
         """Raises SampleRefused."""
@@ -87,7 +85,7 @@ class Trials:
         if not tally.copies:
             raise SampleRefused(self._refusal(heard))
 
-    async def _lost_answer(self, way: Questions) -> Case:
+    async def _lost_answer(self, way: OutboundClient) -> Case:
         key, tally = self._begin("late")
         first = asyncio.create_task(self._send(way, key))
         answered = asyncio.create_task(tally.answered.wait())
@@ -102,7 +100,7 @@ class Trials:
         heard += await self._retry(way, key, "in_progress", patience_s(self._cures))
         return await self._case("lost_answer", "a retry after a lost answer", way, tally, heard)
 
-    async def _at_once(self, way: Questions) -> Case:
+    async def _at_once(self, way: OutboundClient) -> Case:
         key, tally = self._begin()
         heard = await asyncio.gather(*(self._send(way, key) for _ in range(AT_ONCE)))
         return await self._case("at_once", "eight at once", way, tally, heard)
@@ -121,7 +119,7 @@ class Trials:
         elif heard[1].kind != "caller_changed":
             why = f"The new credential got {heard[1]}, so this does not show what a good one gets."
             case.advice.append(Advice(why))
-        elif self._rule.keying.unique_keys == "uuids":
+        elif self._rule.key_scheme.unique_keys == "uuids":
             why = "That holds because this key has a UUID. If your clients' keys have none:"
             case.advice.append(Advice(why, "unique_keys: always"))
         return case
@@ -131,8 +129,8 @@ class Trials:
         heard = [await self._send(way, key)]
         await self._stored(tally, heard[0])
         wait_s = _PROBE_S if probe else 0
-        if probe and probe.absent_after_s is not None:
-            freed_after_s = self._rule.terms.deadline_s + probe.absent_after_s
+        if probe and probe.absent_after is not None:
+            freed_after_s = self._rule.policy.deadline_s + probe.absent_after
             wait_s += freed_after_s if freed_after_s <= _LONGEST_ABSENCE_S else 0
         heard += await self._retry(way, key, "outcome_unknown", wait_s)
         name, title = "broken_connection", "a retry after the backend's connection broke"
@@ -157,19 +155,19 @@ class Trials:
         key = str(uuid.uuid4()) if longest >= _UUID_LENGTH else secrets.token_hex(8)[:longest]
         return key, self._stage.tap.watch(self._sample.request(key), mishap)
 
-    async def _send(self, way: Questions, key: str, sample: Sample | None = None) -> Heard:
+    async def _send(self, way: OutboundClient, key: str, sample: Sample | None = None) -> Heard:
         request = (sample or self._sample).request(key)
-        timeout_s = 2 * patience_s(self._cures) + self._rule.wait_s
+        timeout_s = 2 * patience_s(self._cures) + self._rule.wait
         try:
             return _heard(
                 await way.fetch(
                     request._replace(timeout_s=timeout_s, max_answer_bytes=MAX_ANSWER_BYTES)
                 )
             )
-        except Unanswered:
+        except NoResponse:
             return Heard(None)
 
-    async def _retry(self, way: Questions, key: str, code: str, for_s: float) -> list[Heard]:
+    async def _retry(self, way: OutboundClient, key: str, code: str, for_s: float) -> list[Heard]:
         """As a patient client does, for as long as the proxy answers with `code`."""
         give_up, heard = time.monotonic() + for_s, [await self._send(way, key)]
         while way is self._guarded and heard[-1].kind == code and time.monotonic() < give_up:
@@ -177,7 +175,7 @@ class Trials:
             heard.append(await self._send(way, key))
         return heard
 
-    async def _stored(self, tally: Tally, heard: Heard | None) -> list[Answer]:
+    async def _stored(self, tally: Tally, heard: Heard | None) -> list[Response]:
         """The answers that the rule stores. With `heard`, having none is a refusal."""
         for passage in tally.passages:
             await passage.wait()
@@ -197,7 +195,7 @@ class Trials:
         self,
         name: str,
         title: str,
-        way: Questions,
+        way: OutboundClient,
         tally: Tally,
         heard: list[Heard],
         *,
@@ -222,7 +220,7 @@ class Trials:
                 case.advice.append(self._cures.for_unguarded())
             elif case.failed or was_in_doubt:
                 # If no answer can have expired yet, the first one came too late to be stored.
-                was_in_doubt |= time.monotonic() - tally.began_at < self._rule.terms.ttl_s
+                was_in_doubt |= time.monotonic() - tally.began_at < self._rule.policy.ttl_s
                 case.advice.append(self._cures.for_freed_key(was_in_doubt=was_in_doubt))
         return case
 
@@ -232,11 +230,13 @@ class Trials:
         return Advice(f"The rules did not forward the sample, which got {heard}.")
 
     async def _probe_result(self, key: str) -> str | None:
-        rows, _ = await self._stage.store.list_records(Sought(state="in_doubt"), limit=AT_ONCE)
+        rows, _ = await self._stage.store.search.list_records(
+            SearchQuery(state="in_doubt"), limit=AT_ONCE
+        )
         return next((row.probe_result for row in rows if key in row.key), None)
 
 
-def _heard(answer: Answer) -> Heard:
+def _heard(answer: Response) -> Heard:
     if joined(answer.headers, b"idempotent-replayed"):
         return Heard(answer.status, "replayed")
     if answer.body.startswith(b'{"type": "%b' % _OWN_TYPE.encode()):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import uvloop
 
 from proxy.config.loader import Traced
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.onboarding.cures import Cures
 from proxy.onboarding.findings import Case, Evidence, SampleRefused
 from proxy.onboarding.samples import Sample

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from typing import Any, Self
 from urllib.parse import quote, unquote, unquote_plus, urlencode, urlsplit
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store.transport_security import secure
 
 # Options of other drivers. asyncpg would pass them to the server, which refuses them.

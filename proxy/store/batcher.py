@@ -6,11 +6,11 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from proxy.core.admission import Backlog
-from proxy.core.errors import Overloaded
+from proxy.admission import Backlog
 from proxy.deadlines import Deadlines
+from proxy.errors import Overloaded, Unavailable
 from proxy.store.citus import Nodes
-from proxy.store.failures import Contended, Rejected, Unavailable
+from proxy.store.failures import Contended, Rejected
 from proxy.telemetry.logs import log
 
 Item = TypeVar("Item")

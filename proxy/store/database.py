@@ -8,10 +8,11 @@ from typing import Any
 
 import asyncpg
 
+from proxy.errors import Unavailable
 from proxy.store.address import DatabaseAddress
 from proxy.store.clock import Clock
 from proxy.store.diagnosis import Refused, cause, cure
-from proxy.store.failures import Contended, Misplaced, Overdue, Rejected, Unavailable
+from proxy.store.failures import Contended, Misplaced, Overdue, Rejected
 from proxy.store.pool import Pool
 from proxy.store.sessions import FAILURES, Connector, Session
 from proxy.telemetry import metrics

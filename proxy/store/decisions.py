@@ -5,11 +5,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from proxy.core.answers import Answer
 from proxy.core.records import Claim
+from proxy.messages import Response
 from proxy.store import statements
 from proxy.store.batcher import Batchers
+from proxy.store.citus import Nodes
 from proxy.store.events import Events
+from proxy.store.vault import Vault
 
 SQL = statements.load("decisions")
 
@@ -27,13 +29,16 @@ class _Order(NamedTuple):
     details: dict[str, Any]
 
 
-class Decisions(Events):
+class Decisions:
     """Releases and completions that are made at the same time travel together."""
+
+    def __init__(self, database: Nodes, vault: Vault, events: Events) -> None:
+        self._database, self._vault, self._events = database, vault, events
 
     async def release(self, decision: Decision, *, force: bool = False) -> bool:
         return await self._releases.of(decision.id).submit(_Order(decision, {"force": force}))
 
-    async def complete(self, decision: Decision, answer: Answer, ttl_s: float) -> bool:
+    async def complete(self, decision: Decision, answer: Response, ttl_s: float) -> bool:
         sealed = self._vault.seal_answer(decision.id, decision.attempt, answer)
         details = {"status": answer.status, "answer": sealed, "ttl_s": ttl_s}
         return await self._completions.of(decision.id).submit(
@@ -44,7 +49,7 @@ class Decisions(Events):
         """Takes back a completion by a probe or an operator, and never the backend's own."""
         is_reopened = await self._decide("reopen_if_decided", decision)
         if is_reopened:
-            await self.try_to_announce(decision.id)
+            await self._events.try_to_announce(decision.id)
         return is_reopened
 
     async def reopenable(self, ids: Sequence[bytes]) -> set[tuple[bytes, str]]:
@@ -73,7 +78,7 @@ class Decisions(Events):
             reason=f"the backend answered {status} after {after}",
             status=status,
             remembered=self._vault.seal_remembered(claim.id, claim.remembered),
-            receivers=self._receivers_of("late_success"),
+            receivers=self._events.receivers_of("late_success"),
         )
         await self._database.fetch(*statement)
 
@@ -91,7 +96,7 @@ class Decisions(Events):
         ]
         columns = {column: [row[column] for row in rows] for column in rows[0]}
         ids = columns.pop("id")
-        await self._announce(ids)  # a doubt may be over before any watcher has seen it
+        await self._events.announce_all(ids)  # a doubt may be over before any watcher has seen it
         statement = SQL[name](ids=ids, record_id=ids, **columns)
         applied = {entry.hex for (entry,) in await self._database.fetch_at_once(*statement)}
         return [row["entry"] in applied for row in rows]

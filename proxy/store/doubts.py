@@ -6,19 +6,33 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from proxy.core.inquiries import Subject
-from proxy.core.terms import Terms
+from proxy.core.records import RecordPolicy
 from proxy.store import statements
 from proxy.store.batcher import Batchers
+from proxy.store.citus import Nodes
 from proxy.store.database import Row
-from proxy.store.part import Part
+from proxy.store.vault import Vault
 
 SQL = statements.load("doubts")
 
 
 @dataclass(slots=True)
+class Subject:
+    """A record, as far as a probe may ask about it."""
+
+    id: bytes
+    attempt: str
+    attempts: int
+    key: str
+    method: str
+    path: str
+    remembered: dict[str, str] | None  # None if they cannot be opened
+    origin: str | None  # as stored; None in a record of release 1
+
+
+@dataclass(slots=True)
 class Doubt(Subject):
-    terms: Terms | None  # None if they cannot be read
+    policy: RecordPolicy | None  # None if they cannot be read
     past_deadline_s: float  # by the database's clock, before the probe is sent
 
 
@@ -46,8 +60,11 @@ class _Note(NamedTuple):
     again_in_s: float
 
 
-class Doubts(Part):
-    async def count_doubts(self, timeout_s: float | None = None) -> tuple[int, float]:
+class Doubts:
+    def __init__(self, database: Nodes, vault: Vault) -> None:
+        self._database, self._vault = database, vault
+
+    async def count(self, timeout_s: float | None = None) -> tuple[int, float]:
         """How many records are in doubt, and for how many seconds the oldest has been."""
         rows = await self._database.fetch_everywhere(*SQL["count"](), timeout_s=timeout_s)
         return sum(row[0] for row in rows), max((row[1] for row in rows), default=0.0)
@@ -72,7 +89,9 @@ class Doubts(Part):
         statement = SQL["take_for_probe_if_doubtful"](
             ids=ids, at_once=at_once, pause_s=pause_s, reserve_s=reserve_s
         )
-        return [Doubt(**self._opened(row)) for row in await self._database.fetch(*statement)]
+        return [
+            Doubt(**self._vault.open_row(row)) for row in await self._database.fetch(*statement)
+        ]
 
     async def note_probe(self, doubt: Doubt, result: str, again_in_s: float) -> None:
         await self._notes.of(doubt.id).submit(_Note(doubt.id, doubt.attempt, result, again_in_s))

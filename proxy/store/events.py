@@ -10,8 +10,9 @@ from hashlib import sha256
 from proxy.config import Settings
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
+from proxy.store.citus import Nodes
 from proxy.store.database import Unavailable
-from proxy.store.part import Part
+from proxy.store.vault import Vault
 
 SQL = statements.load("events")
 
@@ -38,7 +39,10 @@ class Notice:
     reason: str | None
 
 
-class Events(Part):
+class Events:
+    def __init__(self, database: Nodes, vault: Vault) -> None:
+        self._database, self._vault = database, vault
+
     _wanted: Mapping[str, Sequence[str]] = {}  # each receiver's types of event
     _compared_to = b""
 
@@ -60,7 +64,7 @@ class Events(Part):
         rows = await self._database.fetch_everywhere(*SQL["unannounced"](limit=_FOUND_AT_ONCE))
         ids = [row["id"] for row in rows]
         for start in range(0, len(ids), MAX_ROWS):
-            await self._announce(ids[start : start + MAX_ROWS])
+            await self.announce_all(ids[start : start + MAX_ROWS])
         return len(ids) >= _FOUND_AT_ONCE
 
     async def notice_settled(self) -> bool:
@@ -74,7 +78,7 @@ class Events(Part):
         ends = [each["last"] for each in stretches if each["examined"] == _COMPARED_AT_ONCE]
         self._compared_to = bytes.fromhex(min(ends, default=""))
 
-        receivers = self._receivers_of("doubt.settled")
+        receivers = self.receivers_of("doubt.settled")
         statement = SQL["queue_settled"](limit=_FOUND_AT_ONCE, receivers=receivers)
         counts = await self._database.fetch_everywhere(*statement)
         return any(count >= _FOUND_AT_ONCE for (count,) in counts)
@@ -102,21 +106,21 @@ class Events(Part):
         statement = SQL["note_tries"](ids=ids, record_id=ids, event=events, wait_s=waits_s)
         await self._database.fetch(*statement)
 
-    async def count_pending_events(self) -> int:
+    async def count_pending(self) -> int:
         statement = SQL["count_pending"](receivers=list(self._wanted))
         return sum(count for (count,) in await self._database.fetch_everywhere(*statement))
 
     @cached_property
     def _announcements(self) -> Batchers[bytes, None]:
-        return Batchers(self._database, self._announce)
+        return Batchers(self._database, self.announce_all)
 
-    async def _announce(self, ids: list[bytes]) -> list[None]:
+    async def announce_all(self, ids: list[bytes]) -> list[None]:
         if self._wanted:
-            receivers = self._receivers_of("doubt.opened")
+            receivers = self.receivers_of("doubt.opened")
             await self._database.fetch(*SQL["announce"](ids=ids, receivers=receivers))
         return [None] * len(ids)
 
-    def _receivers_of(self, event_type: str) -> list[str]:
+    def receivers_of(self, event_type: str) -> list[str]:
         return [receiver for receiver, types in self._wanted.items() if event_type in types]
 
 

@@ -1,27 +1,29 @@
-"""The store as others see it: one object, which takes and gives plain values."""
+"""The store as others see it: one object that holds a part for each job."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Self
 
+from proxy.background import Job
 from proxy.config import Settings
+from proxy.store.attempts import Attempts
 from proxy.store.citus import Nodes
 from proxy.store.decisions import Decisions
 from proxy.store.doubts import Doubts
+from proxy.store.events import Events
 from proxy.store.fences import Fences
+from proxy.store.health import Health
 from proxy.store.inspection import Inspection
-from proxy.store.listings import Listings
-from proxy.store.retention import Pruner
+from proxy.store.records import Records
+from proxy.store.retention import Retention
 from proxy.store.route_tables import RouteTables
 from proxy.store.schema import Schema
-from proxy.store.shadows import Shadows
-from proxy.store.sweeper import Sweeper
+from proxy.store.search import Search
+from proxy.store.shadow import Shadow
 from proxy.store.vault import Vault
 
 
-class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Schema, Inspection):
-    """Each base is one job, with its SQL in the file of the same name. Any step may raise
-    Unavailable. Values are sealed on the way in and opened on the way out."""
+class Store:
+    """Any step of any part may raise Unavailable."""
 
     def __init__(
         self,
@@ -32,36 +34,45 @@ class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Schema, Inspe
         pooler: bool = False,
         keys: Sequence[bytes] = (),
     ) -> None:
-        nodes = Nodes(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
-        super().__init__(nodes, Vault(keys), lease_s)
-        self.route_tables = RouteTables(nodes)
-        self.fences = Fences(nodes, self.route_tables)
+        self._database = database = Nodes(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
+        self._vault = vault = Vault(keys)
+        self.health = Health(database)
+        self.attempts = Attempts(database, vault, self.health)
+        self.records = Records(database, vault, self.attempts)
+        self.route_tables = RouteTables(database)
+        self.fences = Fences(database, self.route_tables)
+        self.shadow = Shadow(database, vault)
+        self.doubts = Doubts(database, vault)
+        self.events = Events(database, vault)
+        self.decisions = Decisions(database, vault, self.events)
+        self.search = Search(database, vault)
+        self.retention = Retention(database)
+        self.schema = Schema(database)
+        self.inspection = Inspection(database)
 
     @classmethod
     def connect(cls, url: str, settings: Settings) -> Self:
-        section, keys = settings.database, settings.encryption.keys
-        store = cls(
-            url, timeout_s=section.timeout, lease_s=section.lease, pooler=section.pooler, keys=keys
-        )
-        store.address_events(settings)
+        section = settings.database
+        store = cls(url, timeout_s=section.timeout, lease_s=section.lease, pooler=section.pooler)
+        store._configure(settings)
         return store
 
     def apply(self, settings: Settings) -> None:
         """After a reload."""
-        self._vault = Vault(settings.encryption.keys)
-        self.address_events(settings)
+        self._configure(settings)
         if settings.database.url:
             self._database.use(settings.database.url)
 
-    async def run(self) -> None:
-        """A worker's background work, until cancelled."""
-        await asyncio.gather(
-            self._database.keep_watching(),
-            self.keep_renewing(),
-            self.keep_giving_back(),
-            self.keep_sweeping(),
-            self.fences.keep_sweeping(),
-        )
+    def jobs(self) -> list[Job]:
+        """A worker's background work."""
+        return [
+            Job(self._database.keep_watching, every_s=1),
+            Job(self.attempts.keep_renewing, every_s=1),
+            Job(self.attempts.keep_giving_back, every_s=1),
+            *self.route_tables.jobs(),
+            *self.fences.jobs(),
+            *self.retention.jobs(),
+        ]
 
     def log_cures(self, are_logged: bool) -> None:
         """Off while a failure that has a cure ends the process with it."""
@@ -69,3 +80,8 @@ class Store(Shadows, Doubts, Decisions, Listings, Sweeper, Pruner, Schema, Inspe
 
     def close(self) -> None:
         self._database.close()
+
+    def _configure(self, settings: Settings) -> None:
+        self._vault.use(settings.encryption.keys)
+        self.events.address_events(settings)
+        self.retention.apply(settings.retention)

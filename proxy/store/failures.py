@@ -1,13 +1,6 @@
 """The ways in which a step of the store fails."""
 
-
-class Unavailable(Exception):
-    """A step failed. If `maybe_committed`, it may have taken effect, or still may."""
-
-    def __init__(self, why: str, *, maybe_committed: bool = False, cure: str | None = None) -> None:
-        super().__init__(why)
-        self.maybe_committed = maybe_committed
-        self.cure = cure  # set if waiting will not help
+from proxy.errors import Unavailable
 
 
 class Overdue(Unavailable):

@@ -11,14 +11,13 @@ is safe because a record is always committed before its fence is written.
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
+from proxy.background import Job
 from proxy.core.records import Claim
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
-from proxy.store.database import Unavailable
 from proxy.store.route_tables import RouteTables
 
 SQL = statements.load("fences")
@@ -29,7 +28,6 @@ _ID_BYTES = 32
 _MAX_LISTED = 50
 _MIN_CHECK_S = 60.0  # Arbitrary. It keeps a fence from being checked over and over.
 _OPEN_CHECK_S = 3600.0  # For a fence whose records have no known end.
-_IDLE_PAUSE_S = 5.0
 
 
 class _Placement(NamedTuple):
@@ -81,12 +79,8 @@ class Fences:
             await self.remove_unneeded([fence_id for (fence_id,) in due])
         return len(due) >= MAX_ROWS
 
-    async def keep_sweeping(self) -> None:
-        while True:
-            has_more = False
-            with suppress(Unavailable):
-                has_more = await self.sweep()
-            await asyncio.sleep(0.02 if has_more else _IDLE_PAUSE_S)
+    def jobs(self) -> list[Job]:
+        return [Job(self.sweep, every_s=5, rest=1)]
 
     async def _place_batch(self, placements: list[_Placement]) -> list[bool]:
         by_id: dict[bytes, list[Claim]] = defaultdict(list)
@@ -98,8 +92,8 @@ class Fences:
             id=ids,
             attempt=[claims[0].attempt for claims in groups],
             behind=[b"".join([each.id for each in claims]) for claims in groups],
-            marks=[" ".join({each.keying_mark or "" for each in claims}) for claims in groups],
-            check_in_s=[claims[0].terms.ttl_s + _MIN_CHECK_S for claims in groups],
+            marks=[" ".join({each.scheme_mark or "" for each in claims}) for claims in groups],
+            check_in_s=[claims[0].policy.ttl_s + _MIN_CHECK_S for claims in groups],
             max_bytes=_MAX_LISTED * _ID_BYTES,
         )
         placed = {fence_id for (fence_id,) in await self._database.fetch_at_once(*statement)}

@@ -3,9 +3,9 @@
 import asyncio
 import os
 
+from proxy.errors import Unavailable
 from proxy.store import statements
-from proxy.store.failures import Unavailable
-from proxy.store.part import Part
+from proxy.store.citus import Nodes
 
 SQL = statements.load("health")
 
@@ -14,7 +14,10 @@ _FILLER_BYTES = 1500
 _IDS_TO_REACH_EACH_NODE = 32
 
 
-class Health(Part):
+class Health:
+    def __init__(self, database: Nodes) -> None:
+        self._database = database
+
     _trial: asyncio.Task[bool] | None = None
 
     async def is_writable(self) -> bool:

@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from proxy.errors import Unavailable
 from proxy.store import statements
+from proxy.store.citus import Nodes
 from proxy.store.database import Database
-from proxy.store.failures import Unavailable
-from proxy.store.part import Part
 
 SQL = statements.load("inspection")
 
@@ -60,7 +60,10 @@ class Census(NamedTuple):
     share: float  # of the table that was read
 
 
-class Inspection(Part):
+class Inspection:
+    def __init__(self, database: Nodes) -> None:
+        self._database = database
+
     async def server_facts(self) -> ServerFacts:
         return await _facts_of(self._database)
 

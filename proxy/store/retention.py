@@ -1,17 +1,38 @@
-"""Dropping old audit entries and events. Each step drops a batch, and says how large it was."""
+"""Deleting what has outlived its use: expired records, old audit entries and old events.
 
+This only frees space. A record expires at its time whether or not it has been deleted.
+"""
+
+from proxy.background import Job
+from proxy.config.events import Retention as RetentionSettings
+from proxy.core.records import NEVER_S
 from proxy.store import statements
-from proxy.store.part import Part
+from proxy.store.citus import Nodes
+from proxy.telemetry import metrics
+from proxy.telemetry.logs import log
 
-SQL = statements.load("retention")
+SQL = statements.load("sweeper") | statements.load("retention")
 
-DROPPED_AT_ONCE = 500
+BATCH_ROWS = 500  # Arbitrary. One statement should hold its locks for a few milliseconds.
+GIVE_UP_AFTER_S = 7 * 86400.0  # on an event that no receiver has taken
 
 
-class Pruner(Part):
-    async def may_drop_audit(self) -> bool:
-        [[is_granted]] = await self._database.fetch(*SQL["may_drop_audit"]())
-        return bool(is_granted)
+class Retention:
+    def __init__(self, database: Nodes) -> None:
+        self._database = database
+        self.apply(RetentionSettings.model_validate({}))
+
+    def apply(self, settings: RetentionSettings) -> None:
+        self._audit_s, self._events_s = settings.audit, settings.events
+        self._has_warned = False
+
+    def jobs(self) -> list[Job]:
+        return [Job(self._sweep_records, every_s=1), Job(self._prune_history, every_s=5)]
+
+    async def sweep(self, limit: int) -> int:
+        counts = await self._database.fetch_everywhere(*SQL["sweep_expired"](limit=limit))
+        await self._database.fetch_everywhere(*SQL["sweep_shadow_doubts"](limit=limit))
+        return sum(count for (count,) in counts)
 
     async def drop_audit(self, age_s: float) -> int:
         return await self._drop("drop_audit", age_s)
@@ -22,6 +43,29 @@ class Pruner(Part):
     async def drop_undelivered(self, age_s: float) -> int:
         return await self._drop("drop_undelivered", age_s)
 
+    async def _sweep_records(self) -> bool:
+        metrics.SWEPT.inc(swept := await self.sweep(BATCH_ROWS))
+        return swept >= BATCH_ROWS
+
+    async def _prune_history(self) -> bool:
+        if lost := await self.drop_undelivered(GIVE_UP_AFTER_S):
+            metrics.EVENTS.labels("dropped").inc(lost)
+            log.error("gave up on events that were not delivered in a week", events=lost)
+        counts = [lost]
+        if self._events_s < NEVER_S:
+            counts.append(await self.drop_delivered(self._events_s))
+        if self._audit_s < NEVER_S and await self._may_drop_audit():
+            counts.append(await self.drop_audit(self._audit_s))
+        return max(counts) >= BATCH_ROWS
+
+    async def _may_drop_audit(self) -> bool:
+        [[is_granted]] = await self._database.fetch(*SQL["may_drop_audit"]())
+        if not is_granted and not self._has_warned:
+            self._has_warned = True
+            cure = "GRANT DELETE ON idempotency_audit to the proxy's role."
+            log.warning("retention.audit has no effect, since the role may not delete", cure=cure)
+        return bool(is_granted)
+
     async def _drop(self, name: str, age_s: float) -> int:
-        statement = SQL[name](age_s=age_s, limit=DROPPED_AT_ONCE)
+        statement = SQL[name](age_s=age_s, limit=BATCH_ROWS)
         return sum(count for (count,) in await self._database.fetch_everywhere(*statement))

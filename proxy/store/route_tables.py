@@ -1,6 +1,6 @@
 """The set of route tables in the database: joining it, staying in it, and retiring old tables.
 
-core/route_tables.py explains what the tables are for.
+rules/route_tables.py explains what the tables are for.
 """
 
 import asyncio
@@ -9,12 +9,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from proxy.core.errors import SetupError
-from proxy.core.route_tables import (
+from proxy.background import Job
+from proxy.core.records import NEVER_S
+from proxy.errors import SetupError
+from proxy.rules.route_tables import (
     ACTIVE_S,
     CHECK_AFTER_S,
     GRACE_S,
@@ -24,8 +25,7 @@ from proxy.core.route_tables import (
     Routing,
     digest_of,
 )
-from proxy.core.rules import Rule
-from proxy.core.terms import NEVER_S
+from proxy.rules.rule import Rule
 from proxy.store import statements
 from proxy.store.citus import Nodes
 from proxy.store.clock import steady_time
@@ -153,17 +153,11 @@ class RouteTables:
                 await self._database.fetch(*SQL["retire"](**row))
                 log.info("no live record needs an earlier set of routes any more")
 
-    async def keep_refreshing(self) -> None:
-        while True:
-            with suppress(Unavailable):
-                await self.refresh()
-            await asyncio.sleep(_REFRESH_S)
-
-    async def keep_retiring(self) -> None:
-        while True:
-            await asyncio.sleep(_REFRESH_S)
-            with suppress(Unavailable):
-                await self.retire_unneeded()
+    def jobs(self) -> list[Job]:
+        return [
+            Job(self.refresh, _REFRESH_S, rest=0),
+            Job(self.retire_unneeded, _REFRESH_S, rest=0),
+        ]
 
     async def _join(
         self, rules: Sequence[Rule], *, forget_others: bool, may_refuse: bool

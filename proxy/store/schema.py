@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from proxy.shipped import MIGRATIONS
-from proxy.store.citus import distribution
+from proxy.store.citus import Nodes, distribution
 from proxy.store.database import Connection, Contended, Unavailable
-from proxy.store.part import Part
 from proxy.telemetry.logs import log
 
 LOCK_PATIENCE_S = 300.0
@@ -29,7 +28,10 @@ def shipped() -> list[Path]:
     return sorted(MIGRATIONS.glob("*.sql"))
 
 
-class Schema(Part):
+class Schema:
+    def __init__(self, database: Nodes) -> None:
+        self._database = database
+
     async def applied_migrations(self) -> set[str]:
         [[has_ledger]] = await self._database.fetch(_HAS_LEDGER)
         return {name for (name,) in await self._database.fetch(_APPLIED)} if has_ledger else set()

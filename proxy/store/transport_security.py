@@ -4,7 +4,7 @@ import os
 import ssl
 from typing import Any
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.telemetry.logs import log
 
 _VARIABLES = {

@@ -8,12 +8,14 @@ import hmac
 import json
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import TypeAdapter
 
-from proxy.core.answers import Answer
+from proxy.core.records import RecordPolicy
+from proxy.messages import Response
 
 _PLAIN, _SEALED = b"\0", b"\1"
 _PLAIN_FINGERPRINT_BYTES = 32
@@ -28,6 +30,9 @@ class Vault:
     """The first key seals; all of them open. With no keys, values are stored as they are."""
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
+        self.use(keys)
+
+    def use(self, keys: Sequence[bytes]) -> None:
         self._keys = {key_id(key): key for key in keys}
         self._sealing_id = key_id(keys[0]) if keys else None
 
@@ -46,15 +51,15 @@ class Vault:
             return None
         return hmac.compare_digest(stored, self._keyed(stored[:4], record_id, fingerprint))
 
-    def seal_answer(self, record_id: bytes, attempt: str, answer: Answer) -> bytes:
+    def seal_answer(self, record_id: bytes, attempt: str, answer: Response) -> bytes:
         return self._seal(record_id, f"answer {attempt} {answer.status}", answer.pack())
 
     def open_answer(
         self, record_id: bytes, attempt: str, status: int, stored: bytes
-    ) -> Answer | None:
+    ) -> Response | None:
         packed = self._open(record_id, f"answer {attempt} {status}", stored)
         try:
-            return None if packed is None else Answer.unpack(status, packed)
+            return None if packed is None else Response.unpack(status, packed)
         except ValueError:
             return None
 
@@ -70,6 +75,13 @@ class Vault:
             return None if text is None else _REMEMBERED.validate_json(text)
         except ValueError:
             return None
+
+    def open_row(self, row: Any) -> dict[str, Any]:
+        """A record's columns by name, with None for `policy` or `remembered` if unreadable."""
+        columns = dict(row)
+        columns["policy"] = RecordPolicy.from_stored(columns.pop("terms"))
+        columns["remembered"] = self.open_remembered(row["id"], row["remembered"])
+        return columns
 
     def _seal(self, record_id: bytes, purpose: str, value: bytes) -> bytes:
         if self._sealing_id is None:

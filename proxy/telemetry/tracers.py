@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.telemetry.logs import describe, log
 from proxy.telemetry.traces import Tracer
 

@@ -1,6 +1,6 @@
 """A table full of records and an audit trail to match, for the plan tests and the benchmark."""
 
-from proxy.core.terms import Terms
+from proxy.core.records import RecordPolicy
 from tests.rig import sql
 
 # Keys are key-1, key-2 and so on. Claims come in batches of 32 that share a time, over 12 hours.
@@ -27,6 +27,6 @@ FROM idempotency_records WHERE key LIKE '%1'
 
 async def fill(database_url, records, *, one_in_doubt_of):
     """A tenth of the records get an audit entry."""
-    terms = Terms("canonical", (), 86400, 300, "hold").stored
+    terms = RecordPolicy("canonical", (), 86400, 300, "hold").stored
     await sql(database_url, _RECORDS, records, one_in_doubt_of, terms)
     await sql(database_url, _AUDIT)

@@ -15,10 +15,9 @@ from proxy.admin.application import application
 from proxy.admin.context import Context
 from proxy.admin.references import public_id
 from proxy.config import load
-from proxy.core.answers import Answer
 from proxy.core.digests import record_id, scope_digest
-from proxy.core.records import new_attempt
-from proxy.core.terms import Terms
+from proxy.core.records import RecordPolicy, new_attempt
+from proxy.messages import Response
 from proxy.store import Store
 from proxy.store.vault import Vault
 from tests import rig
@@ -48,7 +47,7 @@ class Desk:
     async def __aenter__(self):
         settings = self._load()
         self.context = Context(settings, Store.connect(self.database_url, settings), is_open=True)
-        await self.context.store.migrate()
+        await self.context.store.schema.migrate()
         self._runner = web.AppRunner(application(self.context), shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
@@ -89,11 +88,11 @@ class Desk:
         """Returns the record's public id. Its deadline is five minutes after its claim."""
         vault = Vault(self.context.settings.encryption.keys)
         row_id, attempt = record_id(scope_digest([("caller", caller)]), key), new_attempt()
-        answer = Answer(201, [], STORED_BODY) if state == "completed" else None
+        answer = Response(201, [], STORED_BODY) if state == "completed" else None
         await self.sql(
             _INSERT,
             *(row_id, attempt, "in_flight" if state == "lapsed" else state, key, route, path),
-            Terms("canonical", (), ttl_s, 300, "hold").stored,
+            RecordPolicy("canonical", (), ttl_s, 300, "hold").stored,
             vault.seal_remembered(row_id, remembered),
             answer and answer.status,
             answer and vault.seal_answer(row_id, attempt, answer),

@@ -4,8 +4,8 @@ import base64
 import json
 from urllib.parse import quote
 
-from proxy.core.terms import NEVER_S
-from proxy.store import listings
+from proxy.core.records import NEVER_S
+from proxy.store import search
 from tests.admin import crowd
 
 UUID = "3f2b8c1e-9d4a-4b6f-8a7c-5e1d2c3b4a59"
@@ -97,7 +97,7 @@ async def test_paging_neither_skips_nor_repeats_while_the_table_changes(desk):
 
 
 async def test_a_rare_match_is_reached_through_short_pages(desk, monkeypatch):
-    monkeypatch.setattr(listings, "ROWS_EXAMINED_PER_PAGE", 50)
+    monkeypatch.setattr(search, "ROWS_EXAMINED_PER_PAGE", 50)
     await crowd.fill(desk.database_url, 210, one_in_doubt_of=3)
     await desk.put("rare", "completed", route="refunds", age_s=80_000)
     found = await pages(desk, "records", "records", route="refunds")
@@ -176,6 +176,6 @@ async def test_open_records_are_found_by_value_attempt_and_time(desk, monkeypatc
     assert await desk.keys(until=since.replace("Z", " 00:00")) == ["plain", "longer"]  # a bare +
     assert await desk.keys(since=since, remembered="order:A-17") == ["sealed"]
 
-    monkeypatch.setattr(listings, "ROWS_SEARCHED_PER_PAGE", 1)
+    monkeypatch.setattr(search, "ROWS_SEARCHED_PER_PAGE", 1)
     found = await pages(desk, "records", "records", remembered=f"order:{odd}")
     assert [[record["key"] for record in page] for page in found] == [[], [], ["running"]]

@@ -61,8 +61,8 @@ async def test_the_store_asks_for_force_just_when_the_listing_says_so(desk):
                     await desk.decide("reopen", record)
     await desk.sql("UPDATE idempotency_records SET late_status = 201 WHERE key LIKE '% late'")
     store = desk.context.store
-    for row in [each async for each in store.open_records(None)]:
-        is_released = await store.release(Decision(row.id, row.attempt, "alice", "why"))
+    for row in [each async for each in store.search.open_records(None)]:
+        is_released = await store.decisions.release(Decision(row.id, row.attempt, "alice", "why"))
         assert is_released != row.release_needs_force, row.key
 
 

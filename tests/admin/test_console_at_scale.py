@@ -10,7 +10,7 @@ from tests.admin.browsers import AXE, PHONE, VIOLATIONS, inspect, outage, sign_i
 from tests.admin.firefox import ENTER, firefox
 from tests.admin.test_sign_on import HEADER, person, sign_on
 from tests.rig import TOKEN
-from tests.tokens import issuer
+from tests.rules import issuer
 
 FOCUSED_KEY = "document.activeElement.closest('article')?.querySelector('h2').textContent"
 IS_UNCOVERED = """(element) => {

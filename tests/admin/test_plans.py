@@ -2,8 +2,8 @@
 
 import copy
 
-from proxy.store import Store, listings
-from proxy.store.listed import Sought
+from proxy.store import Store, search
+from proxy.store.search import SearchQuery
 from tests.admin import crowd
 
 RECORDS = 30_000
@@ -27,13 +27,13 @@ class Counting:
 
 
 async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
-    rare = listings.ROWS_EXAMINED_PER_PAGE + 200
+    rare = search.ROWS_EXAMINED_PER_PAGE + 200
     cases = [
-        (Store.list_records, {"sought": Sought(keys=["key-77", "KEY-77"])}, 10),
-        (Store.list_records, {"sought": Sought(state="in_doubt")}, 100),
-        (Store.list_records, {"sought": Sought(state="completed")}, 100),
-        (Store.list_records, {"sought": Sought(state="in_flight")}, rare),
-        (Store.list_records, {"sought": Sought(state="completed", route="none")}, rare),
+        (Store.list_records, {"sought": SearchQuery(keys=["key-77", "KEY-77"])}, 10),
+        (Store.list_records, {"sought": SearchQuery(state="in_doubt")}, 100),
+        (Store.list_records, {"sought": SearchQuery(state="completed")}, 100),
+        (Store.list_records, {"sought": SearchQuery(state="in_flight")}, rare),
+        (Store.list_records, {"sought": SearchQuery(state="completed", route="none")}, rare),
         (Store.list_audit, {}, 100),
         (Store.list_audit, {"keys": ["key-71", "KEY-71"]}, 10),
     ]

@@ -6,7 +6,7 @@ from proxy.config.faults import ConfigError
 from tests import rig
 from tests.admin.desk import WHY
 from tests.admin.test_access import BOB, endpoints
-from tests.tokens import issuer
+from tests.rules import issuer
 
 HEADER = "X-Forwarded-Access-Token"
 JSON = {"Content-Type": "application/json"}

@@ -12,7 +12,7 @@ import pytest
 from proxy.app import embedded
 from proxy.app.embedded import binaries
 from proxy.app.embedded.keeper import listening_server
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from tests.rig import Gate, Proxy, eventually, sql
 
 

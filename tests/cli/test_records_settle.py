@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from proxy.admin.references import parse_id
 from proxy.cli.records import records
-from proxy.store import listings
+from proxy.store import search
 from proxy.store.vault import Vault
 
 REPORT = "Reference;Type;Gross amount;Note;Note\r\n"
@@ -21,7 +21,7 @@ RELEASING = ("--release-before", "2999-01-01T00:00+01:00")
 def cli(desk, monkeypatch):
     """In this process, since a start costs more than all that these commands do."""
     monkeypatch.setattr("proxy.cli.database.logs.configure", lambda *_: None)
-    monkeypatch.setattr("proxy.engine.manual_decisions.log.info", lambda *_, **__: None)
+    monkeypatch.setattr("proxy.doubts.decisions.log.info", lambda *_, **__: None)
 
     async def cli(*arguments, stdin=None):
         given = [*map(str, arguments), "--config", str(desk.config_path)]
@@ -32,7 +32,7 @@ def cli(desk, monkeypatch):
     return cli
 
 
-async def answer_of(desk, record):
+async def response_of(desk, record):
     record_id, attempt = parse_id(record)
     query = "SELECT status, answer FROM idempotency_records WHERE id = $1"
     [[status, stored]] = await desk.sql(query, record_id)
@@ -77,7 +77,7 @@ async def test_the_plan_is_shown_and_then_applied(desk, cli, tmp_path):
         ("leave", None),
     ]
     assert await desk.keys(state="in_doubt") == ["key-2", "key-4", "refund"]
-    answer = await answer_of(desk, ids[0])
+    answer = await response_of(desk, ids[0])
     assert (answer.status, answer.headers) == (200, [(b"Content-Type", b"application/json")])
     assert json.loads(answer.body) == {
         "Reference": "A-1",
@@ -97,13 +97,13 @@ async def test_cells_stay_text_in_a_given_body(desk, cli, tmp_path):
     body = '{"amount": "{gross amount}", "note": "<{Note}>", "fee": 1.10}'
     answering = ("--status", 201, "--body", body, "--encoding", "cp1252", "--apply")
     assert (await cli("settle", report, *SETTLE, *answering)).exit_code == 0
-    answer = await answer_of(desk, record)
+    answer = await response_of(desk, record)
     assert answer.status == 201
     assert answer.body == rb'{"amount": "007", "note": "<Zo\u00eb \", {Type}>", "fee": 1.10}'
 
 
 async def test_what_a_search_lists_is_decided_at_once(desk, cli, monkeypatch):
-    monkeypatch.setattr(listings, "ROWS_EXAMINED_PER_PAGE", 1)
+    monkeypatch.setattr(search, "ROWS_EXAMINED_PER_PAGE", 1)
     for number in range(5):
         await desk.put(f"key-{number}", route="refunds" if number > 2 else "payments")
     listed = json.loads((await cli("list", "--route", "refunds", "--json")).stdout)

@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.config import load
-from proxy.core.routes import match, match_lookup
+from proxy.rules.routing import match, match_lookup
 from tests.config.conftest import UPSTREAM
 from tests.rig.production import ROOT
 
@@ -11,11 +11,11 @@ PAY = "routes: [{name: pay, path: /pay, probe: {path: '/find/{key}'}}]\n"
 
 
 def decided(rule):
-    keying, probe = rule.keying, rule.probe
+    keying, probe = rule.key_scheme, rule.probe
     return (
         sorted(rule.store_statuses - set(range(200, 300))),
         sorted(rule.doubt_statuses),
-        rule.doubts_server_errors,
+        rule.doubt_statuses.has_server_errors,
         (keying.key_spelling, keying.unique_keys, rule.scope_required),
         (probe.host, probe.control),
     )
@@ -78,7 +78,7 @@ def test_what_a_file_or_a_preset_sets_beats_the_defaults(loaded):
 @pytest.mark.parametrize("own", ["url: 'http://ledger'", "headers: {host: ledger}"])
 def test_a_probe_with_a_host_of_its_own_keeps_it(loaded, own):
     text = f"routes: [{{path: /pay, probe: {{path: '/{{key}}', {own}}}}}]"
-    assert loaded(text).rules[0].probe.host == "upstream"
+    assert loaded(text).rules[0].probe.sends_payments_host is False
 
 
 def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
@@ -94,9 +94,9 @@ def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
     """).rules
     rule = match(rules, "PATCH", "/pay.json").rule
     assert (rule.name, rule.is_fallback, rule.methods) == ("unmatched", True, {"POST", "PATCH"})
-    assert (spelled(rule.keying.key), rule.keying.format) == (["header:x-key"], "any")
-    assert (rule.required, rule.probe, rule.terms.ttl_s) == (False, None, 3600)
-    assert "header:stripe-account" in spelled(rule.keying.namespace)
+    assert (spelled(rule.key_scheme.key), rule.key_scheme.format) == (["header:x-key"], "any")
+    assert (rule.required, rule.probe, rule.policy.ttl_s) == (False, None, 3600)
+    assert "header:stripe-account" in spelled(rule.key_scheme.namespace)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ SECRET = "hunter2-hunter2-hunter2"
 )
 def test_files_as_people_save_them(loaded, content):
     rule, _ = loaded(content).rules
-    assert (rule.name, rule.pattern.text, rule.terms.ttl_s) == ("cobrança", "/pay", 5)
+    assert (rule.name, rule.path.text, rule.policy.ttl_s) == ("cobrança", "/pay", 5)
 
 
 @pytest.mark.parametrize(
@@ -192,10 +192,10 @@ def fields_of(model, **nested):
     return st.lists(pairs, max_size=4).map(dict)
 
 
-SECTIONS = {"probe": "ProbeFields", "jwt": "JwtFields", "also_look_up": "LookUpFields"}
-SECTIONS |= {"cors": "CorsFields", "outcomes": "OutcomeFields"}
+SECTIONS = {"probe": "Probe", "jwt": "Jwt", "also_look_up": "LookUpFields"}
+SECTIONS |= {"cors": "Cors", "outcomes": "Outcome"}
 RULE = fields_of(
-    SCHEMA["$defs"]["Route"],
+    SCHEMA["$defs"]["RouteFields"],
     **{name: fields_of(SCHEMA["$defs"][model]) | ANYTHING for name, model in SECTIONS.items()},
 )
 ROUTE = RULE.map(lambda fields: {"path": "/pay", **fields})

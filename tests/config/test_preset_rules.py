@@ -6,17 +6,17 @@ import uuid
 import pytest
 from multidict import CIMultiDict
 
+from proxy.bodies.fingerprint import examine
 from proxy.config import load
-from proxy.core.answers import Answer
-from proxy.core.bodies import Body, examine
-from proxy.core.decision import classify
-from proxy.core.errors import Problem
-from proxy.core.identity import identify
-from proxy.core.keys import offered_keys, valid_key
-from proxy.core.problems import answer_for
-from proxy.core.routes import match
-from proxy.core.selectors import Sources
 from proxy.core.transitions import Event
+from proxy.errors import Problem
+from proxy.gateway.responses import answer_for
+from proxy.messages import Body, Response
+from proxy.rules.classify import classify
+from proxy.rules.identity import identify
+from proxy.rules.keys import offered_keys, valid_key
+from proxy.rules.routing import match
+from proxy.rules.selectors import Sources
 from tests.rig import answer, reset
 
 STORE, FREE, DOUBT = Event.SUCCEED, Event.NO_EFFECT, Event.LOSE_TRACK
@@ -36,19 +36,22 @@ class Preset:
         if found is None or (rule := found.rule).mode == "off":
             return None
         content = Body(json.dumps(body or {}).encode(), "application/json")
-        fields = examine(content, rule.terms, rule.body_fields).fields
+        fields = examine(content, rule.policy, rule.body_fields).fields
         sources = Sources(CIMultiDict(headers), "", found.path_values, fields)
-        if not (offered := offered_keys(rule.keying, sources)) and not rule.required:
+        if not (offered := offered_keys(rule.key_scheme, sources)) and not rule.required:
             return None
         try:
             return identify(
-                rule.keying, "", sources, valid_key(rule.keying, offered, rule.max_key_length)
+                rule.key_scheme,
+                "",
+                sources,
+                valid_key(rule.key_scheme, offered, rule.max_key_length),
             ).id
         except Problem as problem:
             return problem.code
 
     def endings(self, path, *statuses, body=b""):
-        return [classify(self.rule(path), Answer(each, [], body), 1024) for each in statuses]
+        return [classify(self.rule(path), Response(each, [], body), 1024) for each in statuses]
 
     def error(self, path, code):
         worded = answer_for(Problem(code), self.rule(path))
@@ -61,13 +64,13 @@ def test_therius():
     assert len(bare) == 9
     for prefix in ("", "/v1"):
         for old in bare:
-            new = therius.rule(prefix + old.pattern.shape.replace("*", "x"))
+            new = therius.rule(prefix + old.path.shape.replace("*", "x"))
             assert not new.is_fallback
-            assert (new.terms, new.required, new.keying.format, new.keying.namespace) == (
-                old.terms,
+            assert (new.policy, new.required, new.key_scheme.format, new.key_scheme.namespace) == (
+                old.policy,
                 old.required,
-                old.keying.format,
-                old.keying.namespace,
+                old.key_scheme.format,
+                old.key_scheme.namespace,
             )
     path = "/v1/payment/refund"
     assert therius.record(path, {"Idempotency-Key": "wc_purchase_1_ab"}) == "key_invalid"
@@ -78,7 +81,7 @@ def test_therius():
 
 def test_one_line_relaxes_therius_for_its_plugins(loaded):
     rules = loaded("preset: therius\ndefaults: {format: any}").rules
-    assert {rule.keying.format for rule in rules} == {"any"}
+    assert {rule.key_scheme.format for rule in rules} == {"any"}
 
 
 def test_tonder():
@@ -87,7 +90,7 @@ def test_tonder():
     assert isinstance(tonder.record(path, {"X-Request-Id": "a"}), bytes)
     assert tonder.record("/api/v1/customer/", {"X-Request-Id": "a"}) is None
     assert tonder.endings(path, 200, 400, 500, 502) == [STORE, FREE, DOUBT, DOUBT]
-    assert tonder.rule("/checkout/v1/sessions").terms.doubt_ttl_s == 5
+    assert tonder.rule("/checkout/v1/sessions").policy.doubt_ttl_s == 5
 
 
 def test_spolly():
@@ -112,7 +115,7 @@ def test_stripe():
         DOUBT,
     ]
     assert stripe.endings("/v2/core/accounts", 200, 500) == [STORE, DOUBT]
-    assert stripe.rule("/v2/core/accounts/1", "DELETE").terms.ttl_s == 30 * DAY
+    assert stripe.rule("/v2/core/accounts/1", "DELETE").policy.ttl_s == 30 * DAY
     assert match(stripe.rules, "DELETE", "/v1/customers/1") is None
     accounts = [{}, {"Stripe-Account": "a"}, {"Stripe-Context": "a"}, {"Stripe-Context": "b"}]
     assert len({stripe.record("/v2/x", {"Idempotency-Key": KEY} | each) for each in accounts}) == 4
@@ -148,7 +151,7 @@ def test_paypal():
             len({paypal.record(path, {"PayPal-Request-Id": key, header: n}) for n in "ab"})
             == records
         )
-    assert paypal.rule(path).terms.ttl_s == 45 * DAY
+    assert paypal.rule(path).policy.ttl_s == 45 * DAY
     assert paypal.endings(path, 201, 422, 500) == [STORE, FREE, DOUBT]
     _, body, _ = paypal.error(path, "in_progress")
     assert body["details"][0]["issue"] == "PREVIOUS_REQUEST_IN_PROGRESS"
@@ -190,7 +193,7 @@ def test_each_event_arrives_once_at_each_endpoint(name, event, again, others):
     assert first not in [hooks.record("/hook", **each) for each in others]
     assert hooks.record("/hook") is None
     assert hooks.endings("/hook", 200, 302, 400, 500) == [STORE, FREE, FREE, FREE]
-    terms = hooks.rule("/hook").terms
+    terms = hooks.rule("/hook").policy
     assert (terms.compare, terms.on_doubt) == ("none", "retry")
 
 

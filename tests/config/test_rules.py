@@ -5,9 +5,9 @@ import json
 import pytest
 
 from proxy.config.files import PRESET_FILES
-from proxy.core.routes import match
-from proxy.core.rules import ErrorStyle, Probe
-from proxy.core.terms import NEVER_S, Terms
+from proxy.core.records import NEVER_S, RecordPolicy
+from proxy.rules.routing import match
+from proxy.rules.sections import ErrorStyle
 
 
 def names(selectors):
@@ -22,21 +22,21 @@ def test_built_in_defaults(loaded):
         {"POST"},
         True,
     )
-    assert names(rule.keying.key) == ["header:idempotency-key", "header:x-idempotency-key"]
-    assert names(rule.keying.scope) == [
+    assert names(rule.key_scheme.key) == ["header:idempotency-key", "header:x-idempotency-key"]
+    assert names(rule.key_scheme.scope) == [
         "header:authorization",
         "header:x-api-key",
         "header:api-key",
     ]
-    assert rule.terms == Terms("canonical", (), 86400, 300, "hold")
-    assert (rule.wait_s, rule.timeout_s, rule.max_key_length, rule.keying.format) == (
+    assert rule.policy == RecordPolicy("canonical", (), 86400, 300, "hold")
+    assert (rule.wait, rule.timeout, rule.max_key_length, rule.key_scheme.format) == (
         0,
         30,
         255,
         "any",
     )
     assert rule.store_statuses == {*range(200, 300), 302, 303}
-    assert (rule.doubt_statuses, rule.doubts_server_errors) == (set(), True)
+    assert (rule.doubt_statuses, rule.doubt_statuses.has_server_errors) == (set(), True)
 
 
 def test_every_field(loaded):
@@ -69,29 +69,35 @@ def test_every_field(loaded):
           authorize: {path: /whoami}
     """).rules
     assert (rule.name, rule.mode, rule.methods) == ("2024", "shadow", {"PUT", "PATCH"})
-    assert names([*rule.keying.key, *rule.keying.scope_parts.values()]) == [
+    assert names([*rule.key_scheme.key, *rule.key_scheme.scope_parts.values()]) == [
         "body:id",
         "auth:x-account",
         "path:shop",
     ]
     assert (rule.required, rule.scope_required, rule.max_key_length) == (False, True, 5000)
-    assert rule.terms == Terms("none", ("meta.sent_at",), NEVER_S, 1, "retry")
-    assert (rule.wait_s, rule.timeout_s, rule.keying.format) == (60, 2, "uuid")
+    assert rule.policy == RecordPolicy("none", ("meta.sent_at",), NEVER_S, 1, "retry")
+    assert (rule.wait, rule.timeout, rule.key_scheme.format) == (60, 2, "uuid")
     assert (rule.store_statuses, rule.doubt_statuses) == ({201, *range(300, 400)}, set())
     assert json.dumps(rule.replay_merge) == (
         '{"a": true, "b": "true", "c": [1, 0.5, null], "d": {"e": "2024-01-01", "f": "off"}}'
     )
-    assert rule.errors == {"in_progress": ErrorStyle(429, "7", "busy", {"X-Retry": "false"})}
-    assert rule.probe == Probe(
-        "/find?o={order}", {"X-V": "1.10"}, "0", 200, 0, host="payment", control=True
+    style = {"status": 429, "code": "7", "type": "busy", "headers": {"X-Retry": "false"}}
+    assert {code: dict(each) for code, each in rule.errors.items()} == {"in_progress": style}
+    probe = rule.probe
+    assert (probe.path, probe.headers, probe.pick) == ("/find?o={order}", {"X-V": "1.10"}, "0")
+    assert (probe.status, probe.absent_after, probe.host, probe.control) == (
+        200,
+        0,
+        "payment",
+        True,
     )
-    assert (str(rule.remember["order"]), rule.authorize_path) == ("body:reference", "/whoami")
+    assert (str(rule.remember["order"]), rule.authorize.path) == ("body:reference", "/whoami")
 
 
 @pytest.mark.parametrize("text", ["# nothing yet", "routes:", "routes: []", "defaults:\nadmin:"])
 def test_with_no_routes_every_keyed_post_and_patch_is_guarded(loaded, text):
     [rule] = loaded(text).rules
-    assert (rule.pattern.text, rule.methods, rule.required) == ("/**", {"POST", "PATCH"}, False)
+    assert (rule.path.text, rule.methods, rule.required) == ("/**", {"POST", "PATCH"}, False)
 
 
 def test_defaults_apply_with_no_routes(loaded):
@@ -105,8 +111,8 @@ def test_a_route_beats_your_defaults_which_beat_the_presets(loaded):
         defaults: {ttl: 1h}
         routes: [{path: /mine, ttl: 2h}]
     """).rules
-    assert [rule.terms.ttl_s for rule in (mine, purchase, usage)] == [7200, 3600, NEVER_S]
-    assert mine.keying.format == "uuid4"
+    assert [rule.policy.ttl_s for rule in (mine, purchase, usage)] == [7200, 3600, NEVER_S]
+    assert mine.key_scheme.format == "uuid4"
 
 
 def test_errors_merge_by_code(loaded):
@@ -136,7 +142,7 @@ def test_each_preset_loads_with_no_warning(loaded, name):
     settings = loaded(f"preset: {name}")
     assert settings.warnings == ()
     for rule in settings.rules:
-        path = rule.pattern.shape.replace("*", "x")
+        path = rule.path.shape.replace("*", "x")
         assert any(match(settings.rules, each, path).rule is rule for each in rule.methods)
 
 

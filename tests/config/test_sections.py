@@ -3,10 +3,6 @@
 import pytest
 
 from proxy.config import ConfigError
-from proxy.core.cors import Cors
-from proxy.core.outcomes import Outcome
-from proxy.core.rules import TokenCheck
-from proxy.core.selectors import Selector
 
 WHSEC = "whsec_" + "c2lnbmluZy1zZWNyZXQtZm9yLXRoZS10ZXN0cyEh"
 SQL = "database_url: 'postgresql://db/shop', sql:"
@@ -35,15 +31,20 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
               outcomes: {text: declined, then: store, as: 402}
     """)
     [rule, _], keys = settings.rules, tmp_path / "keys.json"
-    assert rule.jwt == TokenCheck(None, keys, None, None, ("shop",), Selector("cookie", "token"))
-    assert rule.cors == Cors(frozenset({"https://shop.example", "http://app:3000"}), True)
-    assert rule.outcomes == (
-        Outcome("free", {200, 201}, {"location": ("/a*",)}, {"a.0": ("1", "x"), "b": (None,)}),
-    )
+    jwt, cors, [outcome] = rule.jwt, rule.cors, rule.outcomes
+    assert (jwt.jwks_file, jwt.audience, str(jwt.source)) == (keys, ("shop",), "cookie:token")
+    assert (cors.origins, cors.credentials) == (("https://shop.example", "http://app:3000"), True)
+    assert dict(outcome) == {
+        "status": {200, 201},
+        "headers": {"Location": ("/a*",)},
+        "body": {"a.0": ("1", "x"), "b": (None,)},
+        "text": None,
+        "then": "free",
+    }
     probe = rule.probe
     assert (probe.method, probe.url, probe.path) == ("POST", "https://ledger/api", "")
     assert probe.body == {"by": "{key}", "most": 1}
-    assert probe.outcomes == (Outcome("store", text="declined", store_as=402),)
+    assert [(o.then, o.text, o.store_as) for o in probe.outcomes] == [("store", "declined", 402)]
     assert settings.files == (keys,)
 
 
@@ -184,7 +185,7 @@ GOOD = "upstream:\n  url: http://a  # ours\nroutes:\n  - path: /pay\n    scope: 
 @pytest.mark.parametrize("at", [at for at, each in enumerate(GOOD) if each == " "])
 def test_a_no_break_space_changes_nothing_or_is_named(loaded, at):
     def scope(text):
-        return loaded(text, {}).rules[0].keying.scope
+        return loaded(text, {}).rules[0].key_scheme.scope
 
     try:
         assert scope(f"{GOOD[:at]}\xa0{GOOD[at + 1 :]}") == scope(GOOD)

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from proxy.config import Address, ConfigError, load
-from proxy.core.terms import NEVER_S
+from proxy.core.records import NEVER_S
 
 KEY = bytes(range(224, 256))
 TOKEN = "0123456789012345"
@@ -175,7 +175,7 @@ def test_settings_are_frozen_comparable_and_picklable(loaded):
     settings = loaded("{preset: therius, limits: {header: 65536B}}")
     copy = pickle.loads(pickle.dumps(settings))
     assert copy.limits == loaded("watch: true").limits != loaded("limits: {header: 1B}").limits
-    assert [rule.keying for rule in copy.rules] == [rule.keying for rule in settings.rules]
+    assert [rule.key_scheme for rule in copy.rules] == [rule.key_scheme for rule in settings.rules]
     with pytest.raises(ValidationError, match="frozen"):
         settings.limits.header = 1
 

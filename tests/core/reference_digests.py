@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import unquote_to_bytes
 
-from proxy.core.terms import Terms
+from proxy.core.records import RecordPolicy
 
 MAX_PARTS = 1000
 MAX_PARAMETERS_LENGTH = 1024  # the standard library reads parameters in quadratic time
@@ -204,13 +204,13 @@ class Body(NamedTuple):
     content_encoding: str = ""
 
 
-class Examined(NamedTuple):
+class ParsedBody(NamedTuple):
     digest: bytes
     fields: Fields
     unreadable: str | None = None  # why the wanted fields could not be read
 
 
-def examine(body: Body, terms: Terms, wanted: tuple[str, ...] = ()) -> Examined:
+def examine(body: Body, terms: RecordPolicy, wanted: tuple[str, ...] = ()) -> ParsedBody:
     canonical: bytes | None = None
     fields: Fields = {}
     unreadable = None
@@ -226,7 +226,7 @@ def examine(body: Body, terms: Terms, wanted: tuple[str, ...] = ()) -> Examined:
         digest = sha256(canonical).digest()
     else:
         digest = sha256(b"bytes:" + body.content).digest()
-    return Examined(digest, fields, unreadable)
+    return ParsedBody(digest, fields, unreadable)
 
 
 def _bounded(values: list[str]) -> list[str]:

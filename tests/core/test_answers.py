@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.core import probes, replays
-from proxy.core.answers import Answer
-from proxy.core.outcomes import Outcome
-from proxy.core.rules import Probe
-from tests.core.support import seeded
+from proxy.bodies import replays
+from proxy.doubts.probes import readings
+from proxy.messages import Response
+from proxy.rules.probe import Probe
+from tests.bodies.support import seeded
 
 
 def merged(body, merge):
-    return replays.adapted(Answer(200, [], body), False, merge, 1000).body
+    return replays.adapted(Response(200, [], body), False, merge, 1000).body
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_a_merge_sets_its_members(stored, merge):
 )
 def test_decoding_is_bounded_and_drops_headers_about_the_old_bytes(coding, pack):
     headers = [(b"Content-Encoding", coding), (b"ETag", b'"1"'), (b"Location", b"/1")]
-    stored = Answer(201, headers, pack(b"x" * 100))
-    assert replays.adapted(stored, True, {}, 100) == Answer(201, headers[2:], b"x" * 100)
+    stored = Response(201, headers, pack(b"x" * 100))
+    assert replays.adapted(stored, True, {}, 100) == Response(201, headers[2:], b"x" * 100)
     assert replays.adapted(stored, True, {}, 99) is stored
 
 
@@ -77,14 +77,14 @@ def test_accept_encoding(header, expected):
     ],
 )
 def test_what_a_probe_finds(pick, status, body, verdict, payment):
-    finding = probes.read(Probe("/{key}", pick=pick), Answer(status, [], body))
+    finding = readings.read(Probe(path="/{key}", pick=pick), Response(status, [], body))
     assert (finding.verdict, finding.payment and finding.payment.body) == (verdict, payment)
 
 
 OUTCOMES = (
-    Outcome("store", body={"s": ("paid",)}),
-    Outcome("store", body={"s": ("declined",)}, store_as=402),
-    Outcome("free", body={"s": ("void",)}),
+    {"then": "store", "body": {"s": "paid"}},
+    dict(then="store", body={"s": "declined"}, **{"as": 402}),
+    {"then": "free", "body": {"s": "void"}},
 )
 
 
@@ -110,6 +110,8 @@ OUTCOMES = (
     ],
 )
 def test_what_the_items_mean_together(pick, body, verdict, status):
-    zipped = Answer(200, [(b"Content-Encoding", b"gzip")], gzip.compress(json.dumps(body).encode()))
-    reading = probes.read(Probe("/{key}", pick=pick, outcomes=OUTCOMES), zipped)
+    zipped = Response(
+        200, [(b"Content-Encoding", b"gzip")], gzip.compress(json.dumps(body).encode())
+    )
+    reading = readings.read(Probe(path="/{key}", pick=pick, outcomes=list(OUTCOMES)), zipped)
     assert (reading.verdict, reading.payment and reading.payment.status) == (verdict, status)

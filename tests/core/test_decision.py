@@ -6,22 +6,28 @@ from itertools import product
 
 import pytest
 
-from proxy.core.answers import Answer
-from proxy.core.decision import Step, classify, decide
-from proxy.core.outcomes import Outcome
+from proxy.core import decision
+from proxy.core.decision import Step
 from proxy.core.records import Record
 from proxy.core.transitions import Event, State
-from tests.core.rules import UUID, identity, keying, rule
+from proxy.messages import Response
+from proxy.rules.classify import classify
+from tests.rules.support import UUID, identity, keying, rule
 
 STORE, FREE, DOUBT = Event.SUCCEED, Event.NO_EFFECT, Event.LOSE_TRACK
 RULE = rule(keying=keying(unique_keys="uuids"))
 ME = identity(RULE, UUID, authorization="me")
-RETRYING = replace(RULE.terms, on_doubt="retry")
+RETRYING = replace(RULE.policy, on_doubt="retry")
 LIVE = (State.IN_FLIGHT, State.LAPSED, State.IN_DOUBT, State.COMPLETED)
 
 
+def decide(caller, found, is_same, **options):
+    is_own = found is not None and caller.owns(found)
+    return decision.decide(found, is_own=is_own, is_same=is_same, **options)
+
+
 def record(state, **fields):
-    return replace(Record(ME.id, state, "a", 1, ME.owner, b"", RULE.terms, 0, 201, 5), **fields)
+    return replace(Record(ME.id, state, "a", 1, ME.owner, b"", RULE.policy, 0, 201, 5), **fields)
 
 
 @pytest.mark.parametrize(
@@ -31,13 +37,13 @@ def record(state, **fields):
         (record(State.COMPLETED), True, Step.REPLAY),
         (record(State.COMPLETED), False, Step.KEY_REUSED),
         (record(State.COMPLETED), None, Step.RESPONSE_UNAVAILABLE),
-        (record(State.COMPLETED, answer_size=None), True, Step.RESPONSE_UNAVAILABLE),
+        (record(State.COMPLETED, response_size=None), True, Step.RESPONSE_UNAVAILABLE),
         (record(State.IN_FLIGHT), True, Step.WAIT),
         (record(State.LAPSED), True, Step.OUTCOME_UNKNOWN),
-        (record(State.IN_DOUBT, terms=RETRYING), True, Step.TAKE_OVER),
-        (record(State.IN_DOUBT, terms=RETRYING), None, Step.OUTCOME_UNKNOWN),
-        (record(State.IN_DOUBT, terms=RETRYING, age_s=3600), True, Step.OUTCOME_UNKNOWN),
-        (record(State.IN_DOUBT, terms=None), True, Step.OUTCOME_UNKNOWN),
+        (record(State.IN_DOUBT, policy=RETRYING), True, Step.TAKE_OVER),
+        (record(State.IN_DOUBT, policy=RETRYING), None, Step.OUTCOME_UNKNOWN),
+        (record(State.IN_DOUBT, policy=RETRYING, age_s=3600), True, Step.OUTCOME_UNKNOWN),
+        (record(State.IN_DOUBT, policy=None), True, Step.OUTCOME_UNKNOWN),
     ],
 )
 def test_the_ladder(found, is_same, step):
@@ -56,15 +62,15 @@ def test_only_a_doubt_is_asked_about_and_never_for_a_different_request():
 def test_another_caller_learns_nothing_of_a_record():
     other = identity(RULE, UUID, authorization="other")
     steps = {
-        decide(other, record(state, terms=RETRYING), is_same, may_ask=True)
+        decide(other, record(state, policy=RETRYING), is_same, may_ask=True)
         for state, is_same in product(LIVE, (True, False, None))
     }
     assert steps == {Step.CALLER_CHANGED}
 
 
 def meaning(status, body=b"", *, outcomes=(), headers=(), is_whole=True, **fields):
-    answer = Answer(status, list(headers), body)
-    return classify(rule(outcomes=outcomes, **fields), answer, 10_000, is_whole=is_whole)
+    answer = Response(status, list(headers), body)
+    return classify(rule(outcomes=list(outcomes), **fields), answer, 10_000, is_whole=is_whole)
 
 
 def test_server_errors_are_doubt_unless_they_are_refusals_or_stored():
@@ -72,9 +78,9 @@ def test_server_errors_are_doubt_unless_they_are_refusals_or_stored():
     retry_after = [(b"retry-after", b"2")]
     assert [meaning(501), meaning(503, headers=retry_after), meaning(429)] == [FREE] * 3
     assert meaning(500, headers=retry_after) is DOUBT
-    assert meaning(503, headers=retry_after, doubt_statuses={503}) is DOUBT
-    assert meaning(500, store_statuses={500}) is STORE
-    assert meaning(500, doubts_server_errors=False) is FREE
+    assert meaning(503, headers=retry_after, doubt_statuses=[503]) is DOUBT
+    assert meaning(500, store_statuses=[500]) is STORE
+    assert meaning(500, doubt_statuses=[]) is FREE
 
 
 @pytest.mark.parametrize(
@@ -95,17 +101,17 @@ def test_server_errors_are_doubt_unless_they_are_refusals_or_stored():
     ],
 )
 def test_a_members_value(wanted, value, matches):
-    outcomes = [Outcome("free", body={"errors.0.code": ("other", wanted)})]
+    outcomes = [{"then": "free", "body": {"errors.0.code": ["other", wanted]}}]
     body = f'\ufeff{{"errors": [{{"code": {value}}}]}}'.encode()
     assert meaning(200, body, outcomes=outcomes) is (FREE if matches else STORE)
 
 
 def test_all_parts_must_hold_and_the_first_match_wins():
     outcomes = [
-        Outcome("free", frozenset({302}), {"location": ("/login*",)}),
-        Outcome("free", frozenset({503}), text="no healthy upstream"),
-        Outcome("store", headers={"x-charged": ("*",)}),
-        Outcome("doubt", body={"a": ("1",), "b": ("2",)}),
+        {"then": "free", "status": 302, "headers": {"location": "/login*"}},
+        {"then": "free", "status": 503, "text": "no healthy upstream"},
+        {"then": "store", "headers": {"x-charged": "*"}},
+        {"then": "doubt", "body": {"a": "1", "b": "2"}},
     ]
     login, charged = (b"Location", b"/login?next=/pay"), (b"X-Charged", b"1")
     assert meaning(302, outcomes=outcomes, headers=[login, charged]) is FREE
@@ -120,7 +126,7 @@ def test_all_parts_must_hold_and_the_first_match_wins():
 
 
 def test_a_body_that_cannot_be_read_to_tell_is_doubt():
-    outcomes, declined = [Outcome("free", frozenset({200}), body={"s": ("no",)})], b'{"s": "no"}'
+    outcomes, declined = [{"then": "free", "status": 200, "body": {"s": "no"}}], b'{"s": "no"}'
 
     def encoded(coding, body):
         return meaning(200, body, outcomes=outcomes, headers=[(b"Content-Encoding", coding)])

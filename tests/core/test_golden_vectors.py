@@ -7,11 +7,12 @@ from hashlib import sha256
 
 import pytest
 
-from proxy.core.digests import fingerprint, owner, record_id, scope_digest, unique_record_id
-from proxy.core.keying import mark_of
-from proxy.core.paths import PathPattern
-from tests.core.rules import UUID, keying
-from tests.core.support import FORM, JSON, digest, multipart
+from proxy.bodies.fingerprint import fingerprint
+from proxy.core.digests import owner, record_id, scope_digest, unique_record_id
+from proxy.rules.keys import mark_of
+from proxy.rules.paths import PathPattern
+from tests.bodies.support import FORM, JSON, digest, multipart
+from tests.rules.support import UUID, keying
 
 SCOPES = [
     (

@@ -10,7 +10,7 @@ from proxy.store import Store, inspection
 from proxy.store.vault import Vault, key_id
 from tests.rig import Cluster, Proxy, answer, eventually, free_port, sql
 from tests.rig.production import findings_for, migrate, new_key, new_role, settings_from
-from tests.tokens.issuer import jwks
+from tests.rules.issuer import jwks
 
 ADD_RECORDS = """
 INSERT INTO idempotency_records (

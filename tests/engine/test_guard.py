@@ -5,27 +5,26 @@ from contextlib import closing
 
 import pytest
 
+from proxy.bodies.fingerprint import examine
 from proxy.config import load
-from proxy.core.answers import Answer
-from proxy.core.bodies import Body, examine
-from proxy.core.errors import Broken, NotSent, Overloaded, Problem
-from proxy.core.requests import Request
 from proxy.core.transitions import State
-from proxy.engine.bodies import fingerprint_of
-from proxy.engine.call import Call
-from proxy.engine.engine import Engine
-from proxy.engine.tickets import Room, Ticket
+from proxy.engine.capacity import Capacity, Reservation
+from proxy.engine.inspector import fingerprint_of
+from proxy.engine.request import GuardedRequest
+from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
+from proxy.gateway.engine import Engine
+from proxy.messages import Body, Request, Response
 from proxy.store import Store
 from proxy.telemetry.traces import NO_TRACE
-from tests.core.rules import UUID, identity, keying, rule, sources
 from tests.rig import PATIENCE, eventually, sql
+from tests.rules.support import UUID, identity, keying, rule, sources
 
 
 class Till:
     """A line to a backend that is a list."""
 
     def __init__(self, engine):
-        self.engine, self.room = engine, Room(1000, 10**6)
+        self.engine, self.room = engine, Capacity(1000, 10**6)
         self.ledger, self.mishaps = [], []
         self.has_caller_left = False
         self.is_open = asyncio.Event()
@@ -41,20 +40,20 @@ class Till:
             await self.is_open.wait()
             if mishap:
                 raise mishap
-            return Answer(201, [], attempt.encode())
+            return Response(201, [], attempt.encode())
 
         return receive
 
     async def pay(self, key, its_rule=None, body=b"1", **headers):
         its_rule = its_rule or rule()
         request = Request("POST", "/", "", sources(key).headers, {}, Body(body), "shop.example")
-        fingerprint = fingerprint_of(request, examine(request.body, its_rule.terms))
-        ticket = Ticket(self.room, its_rule, sources(key, **headers))
+        fingerprint = fingerprint_of(request, examine(request.body, its_rule.policy))
+        ticket = Reservation(self.room, its_rule, sources(key, **headers))
         who = identity(its_rule, key, **headers)
         try:
             ticket.take_place()
-            call = Call(its_rule, request, who, fingerprint, {}, ticket, NO_TRACE)
-            return await self.engine.guard.answer(call, self)
+            call = GuardedRequest(its_rule, request, who, fingerprint, {}, ticket, NO_TRACE)
+            return await self.engine.guard.response(call, self)
         finally:
             ticket.release()
 
@@ -62,7 +61,7 @@ class Till:
 @pytest.fixture
 async def store(database_url):
     with closing(Store(database_url, timeout_s=PATIENCE, lease_s=300)) as store:
-        await store.migrate()
+        await store.schema.migrate()
         yield store
 
 
@@ -75,10 +74,10 @@ async def till(store):
 async def test_a_payment_a_replay_and_a_doubt(till):
     first, again = await till.pay("paid"), await till.pay("paid")
     assert (first.outcome, again.outcome) == ("forwarded", "replayed")
-    assert first.answer.body == again.answer.body
+    assert first.response.body == again.response.body
     assert (await till.pay("paid", body=b"2")).outcome == "key_reused"
 
-    till.mishaps = [NotSent("refused"), Broken("reset")]
+    till.mishaps = [NotSent("refused"), ResponseLost("reset")]
     outcomes = [(await till.pay("lost")).outcome for _ in range(3)]
     assert outcomes == ["upstream_unreachable", "upstream_failed", "outcome_unknown"]
     assert len(till.ledger) == 2
@@ -108,12 +107,12 @@ async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(till, store
     with pytest.raises(Overloaded):
         await paying
     assert await sql(database_url, "SELECT FROM idempotency_records")
-    await store.give_back()
+    await store.attempts.give_back()
     assert not till.ledger and not await sql(database_url, "SELECT FROM idempotency_records")
 
 
 async def test_a_tenant_that_hangs_is_shed_but_gets_its_replays_and_others_pay(till):
-    till.room = Room(40, 10**6)
+    till.room = Capacity(40, 10**6)
     await till.pay("paid", authorization="hog")
     till.is_open.clear()
     flood = [asyncio.create_task(till.pay(f"k{n}", authorization="hog")) for n in range(100)]
@@ -122,7 +121,7 @@ async def test_a_tenant_that_hangs_is_shed_but_gets_its_replays_and_others_pay(t
     assert 34 <= len(till.ledger) - 1 < 40
 
     assert (await till.pay("paid", authorization="hog")).outcome == "replayed"
-    waiting = await till.pay("k0", rule(wait_s=600), authorization="hog")
+    waiting = await till.pay("k0", rule(wait="10m"), authorization="hog")
     assert waiting.outcome == "in_progress"
     sent, other = len(till.ledger), asyncio.create_task(till.pay("k", authorization="other"))
     await eventually(lambda: len(till.ledger) > sent)
@@ -132,7 +131,7 @@ async def test_a_tenant_that_hangs_is_shed_but_gets_its_replays_and_others_pay(t
 
 
 async def test_a_record_that_cannot_be_read_is_refused_alone_and_stays(till, database_url):
-    till.mishaps = [Broken("reset")]
+    till.mishaps = [ResponseLost("reset")]
     for key in ("odd doubt", "odd"):
         await till.pay(key)
     await sql(database_url, """UPDATE idempotency_records SET terms = '{"from": "later"}'""")

@@ -13,31 +13,22 @@ from urllib.parse import parse_qsl, quote, unquote
 
 from multidict import CIMultiDict
 
-from proxy.core import (
-    bodies,
-    canonical_json,
-    exact_json,
-    forms,
-    identity,
-    inquiries,
-    paths,
-    probes,
-    replays,
-)
-from proxy.core.answers import Answer
-from proxy.core.errors import Broken, Problem, SetupError
-from proxy.core.headers import HOP_BY_HOP
-from proxy.core.keying import Keying
-from proxy.core.origins import read_origin, stored_origin
-from proxy.core.outcomes import Outcome, meaning_of
-from proxy.core.rules import Probe
-from proxy.core.selectors import HEADER_NAME, Selector, Sources
-from proxy.core.terms import Terms
+from proxy.bodies import canonical_json, fingerprint, forms, json_paths, replays
+from proxy.core.records import RecordPolicy
+from proxy.doubts.probes import queries, readings
+from proxy.errors import Problem, ResponseLost, SetupError
 from proxy.http.answer_heads import parse_head
 from proxy.http.request_reader import RequestReader
 from proxy.http.sockets import Peer
+from proxy.messages import HEADER_NAME, HOP_BY_HOP, Response
+from proxy.rules import identity, paths
+from proxy.rules.keys import KeyScheme
+from proxy.rules.outcomes import Outcome, meaning_of
+from proxy.rules.probe import Probe
+from proxy.rules.remembered import read_origin, remembered, stored_origin
+from proxy.rules.selectors import Selector, Sources
 from proxy.store.address import DatabaseAddress
-from tests.core import rules
+from tests.rules import support
 
 _TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,(?=[\]}])')  # strings are kept
 _LOOP = asyncio.new_event_loop()  # streams need one; it never runs
@@ -64,9 +55,9 @@ def _meaning(text):
 
 
 def json_text(data):
-    if (text := exact_json.valid_text(data)) is not None:
+    if (text := json_paths.valid_text(data)) is not None:
         whole = _meaning(text)
-        found = [(c.name, _meaning(text[c.start : c.end])) for c in exact_json.children(text)]
+        found = [(c.name, _meaning(text[c.start : c.end])) for c in json_paths.children(text)]
         if isinstance(whole, dict | list):
             items = whole.items() if isinstance(whole, dict) else enumerate(whole)
             assert dict(found) == {str(name): value for name, value in items}
@@ -85,15 +76,15 @@ def form(data):
 
 def body(data):
     content_type, path, content = _parts(data, 3)
-    sent = bodies.Body(content, _text(content_type))
+    sent = fingerprint.Body(content, _text(content_type))
     wanted = _text(path)[:100]
     for ignore in ((), (wanted,)):
-        terms = Terms("canonical", ignore, 1, 1, "hold")
-        examined = bodies.examine(sent, terms, (wanted,))
+        terms = RecordPolicy("canonical", ignore, 1, 1, "hold")
+        examined = fingerprint.examine(sent, terms, (wanted,))
         assert len(examined.digest) == 32
         assert all(type(value) is str for value in examined.fields.get(wanted, ()))
         if not examined.unreadable:  # reading a field changes no fingerprint
-            assert bodies.examine(sent, terms).digest == examined.digest
+            assert fingerprint.examine(sent, terms).digest == examined.digest
 
 
 def path(data):
@@ -122,41 +113,41 @@ def key(data):
     headers = CIMultiDict({"key": value, "cookie": value})
     sources = Sources(headers, query, {"key": value}, {"key": [value]}, {selector: [value]})
     for key_format, spelling in product(("any", "uuid4"), ("exact", "lenient")):
-        keying = Keying((selector,), (selector,), (), key_format, spelling, "uuids")
-        rule = rules.rule(keying=keying, remember={"name": selector})
+        keying = KeyScheme((selector,), (selector,), (), key_format, spelling, "uuids")
+        rule = support.rule(keying).with_changes(remember={"name": selector})
         with suppress(Problem):
-            valid = rules.key_in(keying, sources)
+            valid = support.key_in(keying, sources)
             assert valid.text and "\0" not in valid.text
             assert len(identity.identify(keying, "", sources, valid).id) == 32
-            assert json.dumps(identity.remembered(rule, sources), ensure_ascii=False).encode()
+            assert json.dumps(remembered(rule, sources), ensure_ascii=False).encode()
             assert read_origin(stored_origin(rule, value, valid.spellings))
 
 
 def repeated_key(data):
     """A header that a library has joined with itself holds the same key, or none."""
-    once, lenient = _text(data).strip(" \t"), rules.keying(key_spelling="lenient")
+    once, lenient = _text(data).strip(" \t"), support.keying(key_spelling="lenient")
     with suppress(Problem):
-        alone = rules.key_in(lenient, rules.sources(once)).text
+        alone = support.key_in(lenient, support.sources(once)).text
         if "," not in once:
-            assert rules.key_in(lenient, rules.sources(f"{once}, {once}")).text == alone
+            assert support.key_in(lenient, support.sources(f"{once}, {once}")).text == alone
 
 
 def outcome(data):
     """No body makes the matcher fail, and only JSON matches a member."""
     path, wanted, coding, content = _parts(data, 4)
-    entry = Outcome("free", body={_text(path)[:100]: (_text(wanted),)})
-    found = meaning_of([entry], Answer(200, [(b"Content-Encoding", coding)], content), 10_000)
+    entry = Outcome.model_construct(then="free", body={_text(path)[:100]: (_text(wanted),)})
+    found = meaning_of([entry], Response(200, [(b"Content-Encoding", coding)], content), 10_000)
     if found is entry and not coding:
         json.loads(content, parse_int=len)
 
 
 def replay(data):
     coding, accept_encoding, content = _parts(data, 3)
-    answer = Answer(200, [(b"Content-Encoding", coding)], content)
+    answer = Response(200, [(b"Content-Encoding", coding)], content)
     decode = replays.needs_decoding(answer, _text(accept_encoding))
     adapted = replays.adapted(answer, decode, {"duplicate": True}, 10_000)
     assert len(adapted.body) <= max(len(content), 10_000) * 2 + 20
-    if not coding and (text := exact_json.valid_text(content)):
+    if not coding and (text := json_paths.valid_text(content)):
         before = _meaning(text)
         after = {**before, "duplicate": True} if isinstance(before, dict) else before
         assert _meaning(adapted.body) == after
@@ -164,9 +155,11 @@ def replay(data):
 
 def probe(data):
     pick, content = _parts(data, 2)
-    finding = probes.read(Probe("/", pick=_text(pick)), Answer(200, [], content))
+    finding = readings.read(
+        Probe.model_construct(path="/", pick=_text(pick)), Response(200, [], content)
+    )
     if finding.verdict == "found":
-        assert exact_json.valid_text(finding.payment.body) and finding.payment.body in content
+        assert json_paths.valid_text(finding.payment.body) and finding.payment.body in content
     if finding.verdict == "absent":
         assert b"[]" in b"".join(content.split())
 
@@ -174,14 +167,20 @@ def probe(data):
 def probe_question(data):
     """A record's values stay text in the probe's path, headers and body."""
     key, order, host = (each.decode(errors="replace") for each in _parts(data, 3))
-    asking = Probe("/{key}/{order}", {"X-Order": "{order}"}, body={"by": "{order}"}, host="payment")
-    rule = rules.rule(remember={"order": Selector("body", "order")}, probe=asking)
+    asking = Probe(
+        method="POST",
+        path="/{key}/{order}",
+        headers={"X-Order": "{order}"},
+        body={"by": "{order}"},
+        host="payment",
+    )
+    rule = support.rule(remember={"order": "body:order"}, probe=asking)
     origin = stored_origin(rule, host, ())
-    subject = inquiries.Subject(b"", "a", 1, key, "POST", "/", {"order": order}, origin)
-    with suppress(inquiries.Unaskable):
-        inquiry = inquiries.inquiry_for(rule, asking, subject)
+    subject = queries.Subject(b"", "a", 1, key, "POST", "/", {"order": order}, origin)
+    with suppress(queries.Unaskable):
+        inquiry = queries.inquiry_for(rule, asking, subject)
         for values in inquiry.values:
-            asked = inquiries.question(asking, inquiry, values)
+            asked = queries.question(asking, inquiry, values)
             assert [unquote(each) for each in asked.target.split("/")] == ["", key, order]
             assert not any(set(value) & set(b"\r\n\0") for _, value in asked.headers)
             assert json.loads(asked.body) == {"by": order}
@@ -190,12 +189,12 @@ def probe_question(data):
 def answer(data):
     """Whatever head the backend sends can be passed on, stored and read back."""
     head, content = _parts(data, 2)
-    with suppress(Broken):
+    with suppress(ResponseLost):
         parsed = parse_head(head + b"\r\n\r\n")
         for name, value in [*parsed.headers, (b"reason", parsed.reason)]:
             assert HEADER_NAME.fullmatch(name.decode()) and not set(value) & set(b"\r\n\0")
             assert name.lower() not in HOP_BY_HOP | {b"content-length"}
-        stored = Answer.unpack(200, Answer(200, parsed.headers, content).pack())
+        stored = Response.unpack(200, Response(200, parsed.headers, content).pack())
         unstored = (b"set-cookie", b"set-cookie2", b"idempotent-replayed")
         assert stored.headers == [f for f in parsed.headers if f[0].lower() not in unstored]
         assert stored.body == content

@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.rig import Gate, answer, half_answer, reset, sql
-from tests.tokens.issuer import jwks, token
+from tests.rules.issuer import jwks, token
 
 RULES = {"authorize": {"path": "/whoami"}, "scope": "auth:X-Account-Id"}
 STORED = "SELECT * FROM idempotency_records ORDER BY id"

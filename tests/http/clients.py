@@ -10,7 +10,7 @@ import requests
 from tests.rig import PATIENCE
 
 
-class Call(NamedTuple):
+class GuardedRequest(NamedTuple):
     method: str
     url: str
     headers: dict

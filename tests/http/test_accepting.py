@@ -11,10 +11,10 @@ import time
 import pytest
 import uvloop
 
-from proxy.core.answers import Answer
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
 from proxy.http.sockets import HALF_CLOSE_S
+from proxy.messages import Response
 from tests import rig
 from tests.http.support import MIB, post, soon
 from tests.rig.certificates import Authority
@@ -41,7 +41,7 @@ class Stage:
         self.port = self.listening.getsockname()[1]
 
     async def start(self, limit=1000, tls=None):
-        server = Server(self._handle, lambda _: Answer(503, [], b""), Bounds(1024, 60), limit)
+        server = Server(self._handle, lambda _: Response(503, [], b""), Bounds(1024, 60), limit)
         await server.start(self.listening, tls)
         for step in (server.close, server.stop_accepting, self.go.set):
             self._stack.callback(step)
@@ -57,7 +57,7 @@ class Stage:
         self.callers[caller.path] = caller
         if caller.path != "/shed":
             await self.go.wait()
-        caller.answer(Answer(503 if caller.path == "/shed" else 200, [], b""))
+        caller.respond(Response(503 if caller.path == "/shed" else 200, [], b""))
 
 
 def staged(test):

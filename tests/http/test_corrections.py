@@ -4,10 +4,10 @@ import ssl
 
 import pytest
 
-from proxy.core.errors import Unanswered
-from proxy.core.requests import Question
+from proxy.errors import NoResponse
 from proxy.http.client import Client
-from proxy.http.questions import Questions
+from proxy.http.outbound import OutboundClient
+from proxy.messages import OutboundRequest
 from tests import rig
 from tests.http.support import GUARDED, MIB, PATHS, UNGUARDED, post, reply_to, sending, soon
 from tests.rig.certificates import Authority
@@ -99,21 +99,21 @@ async def test_a_backend_under_a_path_with_its_own_host(start, backend):
 
 async def test_questions(backend):
     client = Client(backend.url, keepalive_s=rig.PATIENCE)
-    fetch = Questions(client).fetch
+    fetch = OutboundClient(client).fetch
     for odd in ("\r\nX: 1", "\n", "\r", "\0"):
         for target, headers in (
             ("/" + odd, []),
             ("/", [(b"X", odd.encode())]),
             ("/", [(b"X" + odd.encode(), b"")]),
         ):
-            with pytest.raises(Unanswered):
-                await fetch(Question("GET", target, headers))
+            with pytest.raises(NoResponse):
+                await fetch(OutboundRequest("GET", target, headers))
     assert backend.connections == 0
 
     backend.script(rig.charge, rig.reset, rig.charge, rig.reset, rig.reset)
-    question = Question("GET", "/", [], timeout_s=rig.PATIENCE)
+    question = OutboundRequest("GET", "/", [], timeout_s=rig.PATIENCE)
     assert [(await fetch(question)).status for _ in range(2)] == [201, 201]
-    with pytest.raises(Unanswered):  # a new connection is tried only once
+    with pytest.raises(NoResponse):  # a new connection is tried only once
         await fetch(question)
     assert len(backend.ledger) == 5
     client.close()

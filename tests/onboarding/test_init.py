@@ -11,10 +11,10 @@ from pydantic import BaseModel
 
 from proxy.config import load
 from proxy.config.files import PRESET_FILES
-from proxy.core.routes import match
 from proxy.onboarding import descriptions
 from proxy.onboarding.inputs import BadInput
 from proxy.onboarding.starters import starter
+from proxy.rules.routing import match
 from tests.rig import run
 
 UPSTREAM = "http://127.0.0.1:9000"
@@ -50,10 +50,10 @@ class Written:
 
     def key(self, path, method="POST"):
         rule = self.rule(path, method)
-        return " ".join(map(str, rule.keying.key)), rule.required
+        return " ".join(map(str, rule.key_scheme.key)), rule.required
 
     def scope(self, path):
-        return set(map(str, self.rule(path).keying.scope))
+        return set(map(str, self.rule(path).key_scheme.scope))
 
 
 @pytest.mark.parametrize("preset", [None, *sorted(PRESET_FILES)])

@@ -2,12 +2,12 @@
 
 import pytest
 
-from proxy.core.requests import Question
+from proxy.messages import OutboundRequest
 from proxy.onboarding.inputs import BadInput
 from proxy.onboarding.samples import read_sample
 
 CLEAN = 'POST /pay?a=1\nIdempotency-Key: {{key}}\n\n{"to": "Zoë",\n "id": "{{key}}"}\n'
-SENT = Question(
+SENT = OutboundRequest(
     "POST", "/pay?a=1", [(b"Idempotency-Key", b"k")], '{"to": "Zoë",\n "id": "k"}'.encode()
 )
 

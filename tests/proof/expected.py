@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from proxy.core.answers import Answer
-from proxy.core.terms import Terms
+from proxy.core.records import RecordPolicy
 from proxy.core.transitions import DOUBTFUL, Event, State, after
+from proxy.messages import Response
 
 # Time moves in whole hours, so the real seconds that a test takes never cross a boundary.
 HOUR = 3600.0
@@ -20,9 +20,9 @@ class Expected:
     state: State = State.ABSENT
     attempt: str | None = None
     attempts: int = 0
-    terms: Terms | None = None
+    terms: RecordPolicy | None = None
     status: int | None = None
-    answer: Answer | None = None
+    answer: Response | None = None
     is_decided: bool = False  # completed by an operator
     was_reopened: bool = False
     is_unheard: bool = False  # its owner has not had its last word
@@ -39,7 +39,7 @@ class Expected:
             return False
         self.state = state
         if event is Event.CLAIM:
-            self.terms, self.claimed_at, self.attempts = successor.terms, self.now, 0
+            self.policy, self.claimed_at, self.attempts = successor.policy, self.now, 0
             self.was_reopened = False
         if event in _BEGINS_AN_ATTEMPT:
             self.attempt, self.attempted_at = successor.attempt, self.now
@@ -47,7 +47,7 @@ class Expected:
         if event in (Event.SUCCEED, Event.LOSE_TRACK):
             self.is_unheard = False
         if event is Event.REOPEN:
-            self.terms, self.was_reopened = replace(self.terms, on_doubt="hold"), True
+            self.policy, self.was_reopened = replace(self.policy, on_doubt="hold"), True
         if event is Event.ERASE:
             self.answer = None
         elif event is Event.LAPSE:
@@ -64,7 +64,7 @@ class Expected:
         if self.now >= self.since + TTL:
             if self.state is State.COMPLETED:
                 self.apply(Event.EXPIRE)
-            elif self.state in DOUBTFUL and self.terms.on_doubt == "expire":
+            elif self.state in DOUBTFUL and self.policy.on_doubt == "expire":
                 self.apply(Event.EXPIRE_DOUBT)
 
     @property
@@ -73,7 +73,7 @@ class Expected:
 
     @property
     def may_be_retried(self):
-        return self.terms.on_doubt == "retry" and self.now < self.claimed_at + TTL
+        return self.policy.on_doubt == "retry" and self.now < self.claimed_at + TTL
 
     @property
     def owner_may_still_send(self):

@@ -9,10 +9,9 @@ import asyncio
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from proxy.core.answers import Answer
-from proxy.core.records import Claim, Ending, new_attempt
-from proxy.core.terms import Terms
+from proxy.core.records import AttemptResult, Claim, RecordPolicy, new_attempt
 from proxy.core.transitions import DOUBTFUL, Event, ending
+from proxy.messages import Response
 from proxy.store.decisions import Decision
 from tests.proof.expected import DEADLINE, HOUR, TTL, Expected
 
@@ -31,12 +30,12 @@ last_words = st.sampled_from(LAST_WORDS)
 
 
 def new_claim(key, on_doubt):
-    terms = Terms("canonical", (), TTL, DEADLINE, on_doubt)
+    terms = RecordPolicy("canonical", (), TTL, DEADLINE, on_doubt)
     return Claim(key.encode(), new_attempt(), key, "payments", "POST", "/payments", terms, b"same")
 
 
-def answer_of(status, text):
-    return Answer(status, [], text.encode())
+def response_of(status, text):
+    return Response(status, [], text.encode())
 
 
 class Records(RuleBasedStateMachine):
@@ -68,7 +67,7 @@ class Records(RuleBasedStateMachine):
                 yield self.expected[key], *winners[max(len(winners) - 1 - lag, 0)]
 
     def won(self, claim):
-        self.winners[claim.key].append((claim, self.run(self.store.read(claim.id))))
+        self.winners[claim.key].append((claim, self.run(self.store.records.read(claim.id))))
 
     @initialize()
     def begin_with_a_stale_and_a_live_attempt_at_each_key(self):
@@ -91,14 +90,14 @@ class Records(RuleBasedStateMachine):
                 self.won(bid)
             else:
                 self.check(record, expected)
-                assert self.run(self.store.answer_of(record)) == expected.answer
+                assert self.run(self.store.records.response_of(record)) == expected.answer
 
     @rule(lags=lags)
     def retry(self, lags):
         for expected, earlier, seen in self.attempts(lags):
             if seen.may_be_retried:
                 bid = new_claim(earlier.key, "hold")  # the rule has changed; the record has not
-                taken = self.run(self.store.take_over(seen, bid))
+                taken = self.run(self.store.records.take_over(seen, bid))
                 allowed = expected.may_be_retried and expected.apply(
                     Event.RETRY, seen.attempt, successor=bid
                 )
@@ -110,12 +109,12 @@ class Records(RuleBasedStateMachine):
     def add_a_shadow_answer(self, key, on_doubt):
         claim, expected = new_claim(key, on_doubt), self.expected[key]
         self.run(
-            self.store.add_completed(
-                Ending(claim, Event.SUCCEED, "", 202, answer_of(202, "shadow"))
+            self.store.shadow.add_completed(
+                AttemptResult(claim, Event.SUCCEED, "", 202, response_of(202, "shadow"))
             )
         )
         if expected.apply(Event.CLAIM, successor=claim):
-            expected.apply(Event.SUCCEED, status=202, answer=answer_of(202, "shadow"))
+            expected.apply(Event.SUCCEED, status=202, answer=response_of(202, "shadow"))
             self.won(claim)
 
     # Owners
@@ -123,16 +122,16 @@ class Records(RuleBasedStateMachine):
     @rule(lags=lags)
     def renew(self, lags):
         if chosen := list(self.attempts(lags)):
-            renewed = self.run(self.store.renew([claim for _, claim, _ in chosen]))
+            renewed = self.run(self.store.attempts.renew([claim for _, claim, _ in chosen]))
             assert renewed == {c.attempt for e, c, _ in chosen if e.apply(Event.RENEW, c.attempt)}
 
     @rule(lags=lags, events=st.tuples(*[last_words] * len(KEYS)))
     def end(self, lags, events):
         steps, allowed = [], []
         for (expected, claim, _), event in zip(self.attempts(lags), events, strict=False):
-            answer = {"status": 201, "answer": answer_of(201, claim.attempt)}
+            answer = {"status": 201, "answer": response_of(201, claim.attempt)}
             answer = answer if event is Event.SUCCEED else {}
-            steps.append(self.store.end(Ending(claim, event, **answer)))
+            steps.append(self.store.attempts.end(AttemptResult(claim, event, **answer)))
             event = ending(event, is_retry=claim.is_retry)
             allowed.append(expected.apply(event, claim.attempt, **answer))
         assert self.together(steps) == allowed
@@ -154,19 +153,19 @@ class Records(RuleBasedStateMachine):
         for expected, claim, _ in self.attempts(lags):
             decision = Decision(claim.id, claim.attempt, "alice", "a reason")
             if action == "release":
-                step = self.store.release(decision, force=bool(force))
+                step = self.store.decisions.release(decision, force=bool(force))
                 too_soon = expected.owner_may_still_send and not force
                 allowed = not too_soon and expected.apply(Event.SETTLE_UNPAID, claim.attempt)
             elif action == "complete":
-                step = self.store.complete(decision, answer_of(200, "settled"), TTL)
+                step = self.store.decisions.complete(decision, response_of(200, "settled"), TTL)
                 allowed = expected.apply(
-                    Event.SETTLE_PAID, claim.attempt, status=200, answer=answer_of(200, "settled")
+                    Event.SETTLE_PAID, claim.attempt, status=200, answer=response_of(200, "settled")
                 )
             elif action == "reopen":
-                step = self.store.reopen(decision)
+                step = self.store.decisions.reopen(decision)
                 allowed = expected.apply(Event.REOPEN, claim.attempt)
             else:
-                step, is_news = self.store.erase(decision), expected.answer is not None
+                step, is_news = self.store.decisions.erase(decision), expected.answer is not None
                 allowed = expected.apply(Event.ERASE, claim.attempt)
             assert self.run(step) == allowed
             if allowed and (action != "erase" or is_news):
@@ -175,7 +174,7 @@ class Records(RuleBasedStateMachine):
     @rule()
     def hand_out_probes(self):
         ids = [key.encode() for key in KEYS]
-        taken = self.run(self.store.take_doubts(ids, at_once=True, pause_s=0, reserve_s=0))
+        taken = self.run(self.store.doubts.take_doubts(ids, at_once=True, pause_s=0, reserve_s=0))
         assert {doubt.key: round(doubt.past_deadline_s / HOUR) * HOUR for doubt in taken} == {
             key: expected.now - expected.attempted_at - DEADLINE
             for key, expected in self.expected.items()
@@ -193,20 +192,20 @@ class Records(RuleBasedStateMachine):
     @rule()
     def sweep(self):
         swept = [expected.apply(Event.SWEEP) for expected in self.expected.values()]
-        assert self.run(self.store.sweep(10)) == sum(swept)
+        assert self.run(self.store.retention.sweep(10)) == sum(swept)
 
     @invariant()
     def the_database_agrees(self):
         self.run(self._compare())
 
     async def _compare(self):
-        found = await asyncio.gather(*(self.store.read(key.encode()) for key in KEYS))
+        found = await asyncio.gather(*(self.store.records.read(key.encode()) for key in KEYS))
         for record, expected in zip(found, self.expected.values(), strict=True):
             assert (record is not None) == expected.is_taken
             if record is not None:
                 self.check(record, expected)
-                assert await self.store.answer_of(record) == expected.answer
-        in_doubt, _ = await self.store.count_doubts()
+                assert await self.store.records.response_of(record) == expected.answer
+        in_doubt, _ = await self.store.doubts.count()
         assert in_doubt == sum(expected.state in DOUBTFUL for expected in self.expected.values())
         trail = "SELECT action, attempt::text FROM idempotency_audit ORDER BY at"
         assert [tuple(entry) for entry in await self.database.fetch(trail)] == self.audited

@@ -13,24 +13,25 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from proxy.core.answers import Answer
-from proxy.core.decision import Step, classify, decide
+from proxy.core.decision import Step, decide
 from proxy.core.records import Record
-from proxy.core.rules import Rule
 from proxy.core.transitions import DOUBTFUL, Event, State, after
-from tests.core import rules
+from proxy.messages import Response
+from proxy.rules.classify import classify
+from proxy.rules.rule import Rule
+from tests.rules import support
 
 PROXIES = 2
 
-_RULE = rules.rule()
-_CALLER = rules.identity(_RULE, "key")
+_RULE = support.rule()
+_CALLER = support.identity(_RULE, "key")
 # What an ordinary stack may answer, by what became of the request.
 _ANSWERS = {
-    "charged": [Answer(status, [], b"") for status in (201, 303, 500, 503, 504)],
+    "charged": [Response(status, [], b"") for status in (201, 303, 500, 503, 504)],
     "void": [
-        Answer(400, [], b""),
-        Answer(500, [], b""),
-        Answer(503, [(b"Retry-After", b"1")], b""),
+        Response(400, [], b""),
+        Response(500, [], b""),
+        Response(503, [(b"Retry-After", b"1")], b""),
     ],
 }
 
@@ -38,8 +39,10 @@ _ANSWERS = {
 @cache
 def step_for(state, owner=None, caller=_CALLER):
     """For a request that is the same as the record's."""
-    record = Record(caller.id, state, "", 1, owner, b"", _RULE.terms, 0, 201, 1)
-    return decide(caller, None if state is State.ABSENT else record, is_same=True)
+    record = Record(caller.id, state, "", 1, owner, b"", _RULE.policy, 0, 201, 1)
+    return decide(
+        None if state is State.ABSENT else record, is_own=caller.owns(record), is_same=True
+    )
 
 
 @cache

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from proxy.core.decision import Step
 from proxy.core.transitions import DOUBTFUL, Event, State, after
-from tests.core.rules import UUID, identity, keying, rule
 from tests.proof.model import explore, step_for
+from tests.rules.support import UUID, identity, keying, rule
 
 
 class Row(NamedTuple):

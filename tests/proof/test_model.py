@@ -5,8 +5,8 @@ With `-s`, each test prints the shortest way to its double charge.
 
 from proxy.core import transitions
 from proxy.core.transitions import Event, State
-from tests.core.rules import rule
 from tests.proof.model import Model, explore
+from tests.rules.support import rule
 
 
 def breaks_the_promise(world):
@@ -48,7 +48,7 @@ def test_reopening_must_not_free_the_key(monkeypatch):
 
 
 def test_a_server_error_must_not_free_the_key():
-    story = double_charge(Model(attempts=2, rule=rule(doubts_server_errors=False)))
+    story = double_charge(Model(attempts=2, rule=rule(doubt_statuses=[])))
     assert "attempt 1: NO_EFFECT is recorded" in story
 
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from proxy.core.transitions import FENCED, TRANSITIONS, Event, State
-from proxy.store import decisions, owners, sweeper
+from proxy.store import attempts, decisions, retention
 from proxy.store.statements import Statement
 from tests import rig
 from tests.proof.expected import LEASE
@@ -95,8 +95,13 @@ def test_every_step_from_every_state_agrees_with_the_table(new_machine):
 @pytest.mark.parametrize(
     ("statements", "name", "right", "wrong"),
     [
-        (owners.SQL, "release_if_owned", " AND r.attempt = batch.attempt", ""),
-        (sweeper.SQL, "sweep_expired", "WHERE id = ANY", "WHERE lease_until <= now() OR id = ANY"),
+        (attempts.SQL, "release_if_owned", " AND r.attempt = batch.attempt", ""),
+        (
+            retention.SQL,
+            "sweep_expired",
+            "WHERE id = ANY",
+            "WHERE lease_until <= now() OR id = ANY",
+        ),
         (decisions.SQL, "release_if_doubtful", "IN ('lapsed',", "IN ('in_flight', 'lapsed',"),
     ],
     ids=["an unfenced release", "a sweep of lapsed leases", "a release of a live attempt"],

@@ -48,5 +48,5 @@ async def test_it_runs_on_citus():
         await add_records(cluster.url, 50)
         await sql(cluster.url, "DELETE FROM idempotency_migrations WHERE name = $1", MIGRATION.stem)
         with closing(Store(cluster.url, timeout_s=PATIENCE, lease_s=30)) as store:
-            assert await store.migrate() == [MIGRATION.stem]
+            assert await store.schema.migrate() == [MIGRATION.stem]
         assert list(map(tuple, await sql(cluster.url, DECIDED))) == [("1", "ada")]

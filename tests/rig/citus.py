@@ -124,8 +124,8 @@ async def join(urls, shards):
         await coordinator.close()
     if shards:
         with contextlib.closing(Store(urls[0], timeout_s=PATIENCE, lease_s=1)) as store:
-            await store.migrate()
-            await store.distribute(shards)
+            await store.schema.migrate()
+            await store.schema.distribute(shards)
 
 
 @contextlib.asynccontextmanager

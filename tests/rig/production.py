@@ -22,7 +22,7 @@ def new_key():
 
 async def migrate(url):
     with contextlib.closing(Store(url, timeout_s=30, lease_s=30)) as store:
-        await store.migrate()
+        await store.schema.migrate()
 
 
 @contextlib.asynccontextmanager

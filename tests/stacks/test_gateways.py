@@ -97,7 +97,7 @@ async def test_nginx_also_resends_a_post_with_no_key(stage, untuned, ann, relay)
 async def test_envoy_outwaits_the_proxy(tuned):
     rule = load(tuned.config_path).rules[0]
     timeout_s = float(recipes.fields("Envoy in front")["route"]["timeout"].removesuffix("s"))
-    assert timeout_s > rule.wait_s + rule.timeout_s
+    assert timeout_s > rule.wait + rule.timeout
 
 
 async def test_the_503s_of_envoy_behind(start, backend):

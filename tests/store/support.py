@@ -7,18 +7,17 @@ import hashlib
 import asyncpg
 
 from proxy import store
-from proxy.core.answers import Answer
-from proxy.core.records import Claim, Ending, new_attempt
-from proxy.core.terms import Terms
+from proxy.core.records import AttemptResult, Claim, RecordPolicy, new_attempt
 from proxy.core.transitions import Event
+from proxy.messages import Response
 from proxy.store import Unavailable
 from tests.rig import PATIENCE, eventually, sql
 
-ANSWER = Answer(201, [], b"the answer")
+ANSWER = Response(201, [], b"the answer")
 
 
 def new_claim(key, *, ttl_s=3600.0, on_doubt="hold"):
-    terms = Terms("canonical", (), ttl_s, 300.0, on_doubt)
+    terms = RecordPolicy("canonical", (), ttl_s, 300.0, on_doubt)
     record_id = hashlib.sha256(key.encode()).digest()
     return Claim(
         record_id, new_attempt(), key, "payments", "POST", "/payments", terms, b"fingerprint"
@@ -26,7 +25,7 @@ def new_claim(key, *, ttl_s=3600.0, on_doubt="hold"):
 
 
 def success(claim):
-    return Ending(claim, Event.SUCCEED, status=201, answer=ANSWER)
+    return AttemptResult(claim, Event.SUCCEED, status=201, response=ANSWER)
 
 
 class Store(store.Store):
@@ -37,27 +36,27 @@ class Store(store.Store):
         self.database = self._database
 
     async def __aenter__(self):
-        await patiently(self.migrate)
+        await patiently(self.schema.migrate)
         return self
 
     async def __aexit__(self, *_):
         self.close()
 
     async def state_of(self, key):
-        record = await self.read(new_claim(key).id)
+        record = await self.records.read(new_claim(key).id)
         return record and record.state
 
     async def win(self, key, **terms):
         claim = new_claim(key, **terms)
-        assert await self.claim(claim) is None
+        assert await self.records.claim(claim) is None
         return claim
 
     async def pay(self, key, **terms):
         """None if this call won the key and completed it; otherwise the record that holds it."""
         claim = new_claim(key, **terms)
-        record = await self.claim(claim)
+        record = await self.records.claim(claim)
         if record is None:
-            assert await self.end(success(claim))
+            assert await self.attempts.end(success(claim))
         return record
 
     async def pay_all(self, keys, **terms):

@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from proxy.core.errors import SetupError
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
+from proxy.errors import SetupError
 from proxy.store import Unavailable
 from proxy.store.decisions import Decision
 from tests import rig
@@ -31,22 +31,24 @@ CREATE FUNCTION idempotency_note() RETURNS text LANGUAGE sql AS $$SELECT 'noted'
 
 async def assert_operators_and_probes_reach_every_shard(store):
     doubts = [await store.win(key) for key in keys("doubt", 20)]
-    await asyncio.gather(*(store.end(Ending(each, Event.LOSE_TRACK, "reset")) for each in doubts))
+    await asyncio.gather(
+        *(store.attempts.end(AttemptResult(each, Event.LOSE_TRACK, "reset")) for each in doubts)
+    )
     ids = [each.id for each in doubts]
-    assert (await store.count_doubts())[0] == 20
-    assert {each.id async for each in store.open_records(None)} == set(ids)
-    assert {each.id for each in await store.details(ids)} == set(ids)
-    assert len(await store.take_doubts(ids, at_once=True, pause_s=0, reserve_s=60)) == 20
+    assert (await store.doubts.count())[0] == 20
+    assert {each.id async for each in store.search.open_records(None)} == set(ids)
+    assert {each.id for each in await store.search.details(ids)} == set(ids)
+    assert len(await store.doubts.take_doubts(ids, at_once=True, pause_s=0, reserve_s=60)) == 20
     decisions = [Decision(each.id, each.attempt, "ann", "checked") for each in doubts]
-    completions = [store.complete(each, ANSWER, 3600) for each in decisions[:10]]
-    assert all(await asyncio.gather(*completions, *map(store.release, decisions[10:])))
-    assert len((await store.list_audit(limit=50))[0]) == 20
+    completions = [store.decisions.complete(each, ANSWER, 3600) for each in decisions[:10]]
+    assert all(await asyncio.gather(*completions, *map(store.decisions.release, decisions[10:])))
+    assert len((await store.search.list_audit(limit=50))[0]) == 20
 
 
 @pytest.mark.one_server
 async def test_without_the_extension_it_says_so(store):
     with pytest.raises(SetupError, match="CREATE EXTENSION citus"):
-        await store.distribute()
+        await store.schema.distribute()
 
 
 @needs_citus
@@ -64,11 +66,11 @@ async def test_records_outlast_distribution_a_later_migration_and_a_crash(releas
 
         (release / "9000_note.sql").write_text(NEXT_RELEASE)
         async with Store(citus.url) as store:
-            assert await store.distribute() == []
+            assert await store.schema.distribute() == []
             assert "idempotency_notes" in store.database._placement.tables
             assert await sql(citus.workers[0].url, "SELECT idempotency_note()")
             for record in await store.pay_all(keys("old", 50)):
-                assert await store.answer_of(record) == ANSWER
+                assert await store.records.response_of(record) == ANSWER
 
             await assert_operators_and_probes_reach_every_shard(store)
 
@@ -102,7 +104,7 @@ async def test_a_lost_worker_stops_only_its_own_keys():
             return next(n for n in names if (node_of(new_claim(n).id) == lost_node) == is_lost)
 
         async def lease_of(claim):
-            return (await patiently(lambda: store.details([claim.id])))[0].lease_until
+            return (await patiently(lambda: store.search.details([claim.id])))[0].lease_until
 
         async def assert_others_are_served():
             for _ in range(2):
@@ -110,10 +112,10 @@ async def test_a_lost_worker_stops_only_its_own_keys():
                 assert await store.pay_all([key(is_lost=False) for _ in range(5)]) == [None] * 5
                 with pytest.raises(Unavailable):
                     await refused
-            assert await store.is_writable()
+            assert await store.health.is_writable()
             await store.pay(key(is_lost=False), ttl_s=0.0)
-            assert await store.sweep(500) == 1
-            assert (await store.count_doubts())[0] >= 1
+            assert await store.retention.sweep(500) == 1
+            assert (await store.doubts.count())[0] >= 1
             before = await lease_of(held)
 
             async def is_renewed():
@@ -125,17 +127,21 @@ async def test_a_lost_worker_stops_only_its_own_keys():
             await patiently(lambda is_lost=is_lost: store.win(key(is_lost=is_lost)))
             for is_lost in (False, False, True)
         ]
-        await store.end(Ending(doubt, Event.LOSE_TRACK, "reset"))
-        store.hold(stranded)
-        store.hold(held)
-        async with in_background(store.keep_renewing(), store.database.keep_watching()):
+        await store.attempts.end(AttemptResult(doubt, Event.LOSE_TRACK, "reset"))
+        store.attempts.hold(stranded)
+        store.attempts.hold(held)
+        async with in_background(store.attempts.keep_renewing(), store.database.keep_watching()):
             with lost.frozen():
                 await assert_others_are_served()
             await lost.crash()
             await assert_others_are_served()
             await lost.start()
-            assert await store.end(Ending(stranded, Event.SUCCEED, status=201, answer=ANSWER))
-            assert (await patiently(lambda: store.read(stranded.id))).state is State.COMPLETED
+            assert await store.attempts.end(
+                AttemptResult(stranded, Event.SUCCEED, status=201, response=ANSWER)
+            )
+            assert (
+                await patiently(lambda: store.records.read(stranded.id))
+            ).state is State.COMPLETED
 
 
 @needs_citus
@@ -169,5 +175,5 @@ async def test_no_key_is_won_twice_while_shards_move_under_a_stale_map():
                 is_over = True
             assert set(wins.values()) == {1}
             for record in await idle.pay_all(list(wins)):
-                assert await idle.answer_of(record) == ANSWER
+                assert await idle.response_of(record) == ANSWER
             assert (await states(citus.url)).keys() >= wins.keys()

@@ -6,7 +6,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
 from proxy.store import statements
 from proxy.store.clock import MAX_MARGINS, Offset, StepHistory
@@ -31,15 +31,15 @@ async def one_of_each(store, prefix):
     await store.pay(f"{prefix} paid", ttl_s=600.0)
     await store.win(f"{prefix} open", ttl_s=60.0, on_doubt="expire")
     lost = await store.win(f"{prefix} lost", ttl_s=600.0, on_doubt="expire")
-    await store.end(Ending(lost, Event.LOSE_TRACK, "reset"))
+    await store.attempts.end(AttemptResult(lost, Event.LOSE_TRACK, "reset"))
 
 
 async def assert_untouched(store, prefix):
-    assert await store.sweep(500) == 0
+    assert await store.retention.sweep(500) == 0
     found = [await store.pay(f"{prefix} {key}") for key in ("paid", "open", "lost")]
     assert [each and each.state for each in found] == ["completed", "in_flight", "in_doubt"]
     assert all(each.age_s < 300 for each in found)
-    [doubt] = await store.details([found[2].id])
+    [doubt] = await store.search.details([found[2].id])
     assert not doubt.is_past_deadline
 
 
@@ -83,7 +83,7 @@ async def test_an_owner_that_outlives_a_step_and_then_dies_lapses(cluster):
         claim = await store.win("key")
         cluster.step_clock(HOUR)
         await notice(store)
-        assert await store.renew([claim]) == {claim.attempt}
+        assert await store.attempts.renew([claim]) == {claim.attempt}
         await lapses(store, "key")
 
 
@@ -91,7 +91,7 @@ async def test_so_does_one_that_renews_and_dies_before_anyone_notices_the_step(c
     async with Store(cluster.url, lease_s=1.0) as store:
         claim = await store.win("key")
         cluster.step_clock(HOUR)
-        assert await store.renew([claim]) == {claim.attempt}
+        assert await store.attempts.renew([claim]) == {claim.attempt}
         await sql(cluster.url, "SELECT pg_sleep(1)")
         await notice(store)
         await lapses(store, "key")
@@ -121,7 +121,7 @@ async def test_a_failover_to_a_server_with_another_clock(cluster):
         await one_of_each(store, "before")
         await cluster.crash()
         await standby.promote()
-        await patiently(lambda: store.read(new_claim("any").id))
+        await patiently(lambda: store.records.read(new_claim("any").id))
         await assert_untouched(store, "before")
         await notice(store)
         await assert_untouched(store, "before")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import asyncpg
 import pytest
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store import diagnosis
 from proxy.store.address import DatabaseAddress
 from proxy.store.database import Database, Unavailable

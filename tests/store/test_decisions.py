@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from proxy.core.answers import Answer
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
-from proxy.engine.late_successes import report_if_released
+from proxy.engine.attempts import report_if_released
+from proxy.messages import Response
 from proxy.store.decisions import Decision
 from tests.rig import sql
 from tests.store.support import ANSWER, new_claim, success
@@ -22,7 +22,7 @@ def by(claim, actor="ada", **fields):
 
 async def in_doubt(store, key, **terms):
     claim = await store.win(key, **terms)
-    assert await store.end(Ending(claim, Event.LOSE_TRACK, "lost"))
+    assert await store.attempts.end(AttemptResult(claim, Event.LOSE_TRACK, "lost"))
     return claim
 
 
@@ -42,12 +42,12 @@ async def audited(url):
 def told(store):
     """Gives the events since the last call, oldest first."""
     types = ("doubt.opened", "doubt.settled", "late_success")
-    store.address_events(SimpleNamespace(notify=[SimpleNamespace(url=URL, events=types)]))
+    store.events.address_events(SimpleNamespace(notify=[SimpleNamespace(url=URL, events=types)]))
 
     async def told():
-        await store.notice_opened()
-        await store.notice_settled()
-        notices = sorted(await store.take_notices(URL, 100, 60), key=lambda each: each.at)
+        await store.events.notice_opened()
+        await store.events.notice_settled()
+        notices = sorted(await store.events.take_notices(URL, 100, 60), key=lambda each: each.at)
         return [tuple(filter(None, (n.type, n.action, n.status, n.actor))) for n in notices]
 
     return told
@@ -56,62 +56,66 @@ def told(store):
 @pytest.mark.parametrize("on_doubt", ["retry", "expire"])
 async def test_a_reopened_record_holds_and_is_left_to_a_person(store, database_url, on_doubt):
     claim = await in_doubt(store, "k", on_doubt=on_doubt)
-    assert await store.complete(by(claim), ANSWER, 60)
-    assert await store.reopenable([claim.id]) == {(claim.id, claim.attempt)}
-    assert await store.reopen(by(claim))
-    assert not await store.reopen(by(claim))
+    assert await store.decisions.complete(by(claim), ANSWER, 60)
+    assert await store.decisions.reopenable([claim.id]) == {(claim.id, claim.attempt)}
+    assert await store.decisions.reopen(by(claim))
+    assert not await store.decisions.reopen(by(claim))
 
-    record = await store.read(claim.id)
-    assert (record.state, record.terms.on_doubt, record.status) == (State.IN_DOUBT, "hold", None)
+    record = await store.records.read(claim.id)
+    assert (record.state, record.policy.on_doubt, record.status) == (State.IN_DOUBT, "hold", None)
     assert await sql(database_url, "SELECT FROM idempotency_records WHERE expires_at IS NULL")
-    assert not await store.release(by(claim, unless_reopened=True))
-    assert not await store.complete(by(claim, unless_reopened=True), ANSWER, 60)
-    assert await store.release(by(claim))
+    assert not await store.decisions.release(by(claim, unless_reopened=True))
+    assert not await store.decisions.complete(by(claim, unless_reopened=True), ANSWER, 60)
+    assert await store.decisions.release(by(claim))
     assert await audited(database_url) == ["complete", "reopen", "release"]
 
 
 async def test_the_backends_own_answer_is_never_reopened(store):
     claim = await store.win("k")
-    await store.end(success(claim))
-    assert await store.reopenable([claim.id]) == set()
-    assert not await store.reopen(by(claim))
+    await store.attempts.end(success(claim))
+    assert await store.decisions.reopenable([claim.id]) == set()
+    assert not await store.decisions.reopen(by(claim))
 
 
 async def test_reopening_frees_no_key_that_its_owner_may_pay_or_has_paid(store, database_url):
     claim = await lapsed(store, database_url, "k")
-    await store.complete(by(claim), ANSWER, 60)
-    await store.reopen(by(claim))
-    assert not await store.release(by(claim))
+    await store.decisions.complete(by(claim), ANSWER, 60)
+    await store.decisions.reopen(by(claim))
+    assert not await store.decisions.release(by(claim))
 
-    await store.complete(by(claim), ANSWER, 60)
-    assert not await store.end(success(claim))
+    await store.decisions.complete(by(claim), ANSWER, 60)
+    assert not await store.attempts.end(success(claim))
     await report_if_released(store, success(claim))
-    await store.reopen(by(claim))
+    await store.decisions.reopen(by(claim))
     await sql(database_url, "UPDATE idempotency_records SET deadline_at = now()")
-    assert not await store.release(by(claim))
-    assert await store.release(by(claim), force=True)
+    assert not await store.decisions.release(by(claim))
+    assert await store.decisions.release(by(claim), force=True)
 
 
 async def test_of_decisions_that_travel_together_one_wins(store, database_url):
     claim = await in_doubt(store, "k")
-    results = await asyncio.gather(*(store.complete(by(claim, name), ANSWER, 60) for name in "ab"))
+    results = await asyncio.gather(
+        *(store.decisions.complete(by(claim, name), ANSWER, 60) for name in "ab")
+    )
     [[actor]] = await sql(database_url, "SELECT actor FROM idempotency_audit")
     assert results == [actor == "a", actor == "b"]
 
 
 async def test_a_second_erase_adds_no_entry(store, database_url):
     claim = await store.win("k")
-    await store.end(success(claim))
-    assert all(await asyncio.gather(store.erase(by(claim)), store.erase(by(claim))))
+    await store.attempts.end(success(claim))
+    assert all(
+        await asyncio.gather(store.decisions.erase(by(claim)), store.decisions.erase(by(claim)))
+    )
     await sql(database_url, "UPDATE idempotency_audit SET entry = attempt")
-    assert await store.erase(by(claim))
+    assert await store.decisions.erase(by(claim))
     assert await audited(database_url) == ["erase"]
 
 
 async def test_nothing_is_queued_with_no_receiver(store, database_url):
     claim = await in_doubt(store, "k")
-    await store.announce(claim.id)
-    await store.release(by(claim))
+    await store.events.announce(claim.id)
+    await store.decisions.release(by(claim))
     await report_if_released(store, success(claim))
     both = "SELECT key FROM idempotency_events UNION SELECT key FROM idempotency_announced"
     assert await sql(database_url, both) == []
@@ -120,9 +124,9 @@ async def test_nothing_is_queued_with_no_receiver(store, database_url):
 async def test_a_doubt_that_no_watcher_saw_gets_both_events(store, told):
     await store.pay("never in doubt")
     claim = await in_doubt(store, "k")
-    await store.complete(by(claim), Answer(402, [], b""), 60)
-    await store.reopen(by(claim))
-    await store.release(by(claim, "bob"))
+    await store.decisions.complete(by(claim), Response(402, [], b""), 60)
+    await store.decisions.reopen(by(claim))
+    await store.decisions.release(by(claim, "bob"))
     await report_if_released(store, success(claim))
     assert await told() == [
         ("doubt.opened",),
@@ -137,7 +141,7 @@ async def test_a_doubt_that_no_watcher_saw_gets_both_events(store, told):
 async def test_every_way_out_of_doubt_is_told(store, told, database_url):
     async def after(key, way_out, **terms):
         claim = await lapsed(store, database_url, key, **terms)
-        await asyncio.gather(store.announce(claim.id), store.notice_opened())
+        await asyncio.gather(store.events.announce(claim.id), store.events.notice_opened())
         assert await told() == [("doubt.opened",)]
         await way_out(claim)
         [(kind, *details)] = await told()
@@ -145,7 +149,9 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
         return details
 
     async def take_over(claim):
-        assert await store.take_over(await store.read(claim.id), new_claim(claim.key))
+        assert await store.records.take_over(
+            await store.records.read(claim.id), new_claim(claim.key)
+        )
 
     def expire(claim):
         change = "UPDATE idempotency_records SET expires_at = now() WHERE id = $1"
@@ -158,9 +164,9 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
         return sql(database_url, statement, claim.id)
 
     def refuse(claim):
-        return store.end(Ending(claim, Event.NO_EFFECT))
+        return store.attempts.end(AttemptResult(claim, Event.NO_EFFECT))
 
-    assert await after("paid", lambda claim: store.end(success(claim))) == [
+    assert await after("paid", lambda claim: store.attempts.end(success(claim))) == [
         "complete",
         201,
         "proxy",
@@ -169,7 +175,10 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
     assert await after("retried", take_over, on_doubt="retry") == ["retry", "proxy"]
     assert await after("expired", expire) == ["expire", "proxy"]
     assert await after("raced", release_unaware_of_the_announcement) == ["release", "eve"]
-    assert await after("renewed", lambda claim: store.renew([claim])) == ["resume", "proxy"]
+    assert await after("renewed", lambda claim: store.attempts.renew([claim])) == [
+        "resume",
+        "proxy",
+    ]
 
     again = "UPDATE idempotency_records SET lease_until = now() WHERE key = 'renewed'"
     await sql(database_url, again)
@@ -178,18 +187,21 @@ async def test_every_way_out_of_doubt_is_told(store, told, database_url):
 
 async def test_a_completion_outlives_its_audit_entry(store, database_url):
     claim = await in_doubt(store, "k")
-    await store.complete(by(claim), ANSWER, 3600)
+    await store.decisions.complete(by(claim), ANSWER, 3600)
     await sql(database_url, "UPDATE idempotency_audit SET at = now() - interval '2h'")
-    await store.erase(by(claim))
-    assert await store.drop_audit(3600) == 1
+    await store.decisions.erase(by(claim))
+    assert await store.retention.drop_audit(3600) == 1
     assert await audited(database_url) == ["erase"]
-    assert await store.reopen(by(claim))
+    assert await store.decisions.reopen(by(claim))
 
 
 async def test_only_events_that_have_waited_too_long_are_given_up(store, told, database_url):
     for key in "old", "new":
-        await store.announce((await in_doubt(store, key)).id)
+        await store.events.announce((await in_doubt(store, key)).id)
     age = "UPDATE idempotency_events SET queued_at = now() - interval '2h' WHERE key = 'old'"
     await sql(database_url, age)
-    assert (await store.drop_delivered(0), await store.drop_undelivered(3600)) == (0, 1)
-    assert [each.key for each in await store.take_notices(URL, 10, 60)] == ["new"]
+    assert (
+        await store.retention.drop_delivered(0),
+        await store.retention.drop_undelivered(3600),
+    ) == (0, 1)
+    assert [each.key for each in await store.events.take_notices(URL, 10, 60)] == ["new"]

@@ -44,7 +44,10 @@ async def test_the_primary_is_found_behind_other_hosts_and_followed_when_deposed
             numbers = itertools.count()
             claim = await patiently(lambda: store.win(f"after-{next(numbers)}"))
             assert (await states(standby.url))[claim.key] == "in_flight"
-            assert await store.answer_of(await patiently(lambda: store.pay("before"))) == ANSWER
+            assert (
+                await store.records.response_of(await patiently(lambda: store.pay("before")))
+                == ANSWER
+            )
 
 
 async def test_promoting_a_synchronous_standby_under_load_loses_no_key(start, backend):
@@ -82,14 +85,14 @@ async def test_a_commit_that_no_standby_confirmed_is_never_relied_on():
             await primary.restart()
 
             # While a completion waits, no replay sees it.
-            ending = asyncio.create_task(store.end(success(open_claim)))
+            ending = asyncio.create_task(store.attempts.end(success(open_claim)))
             [completing] = await waiting_for(url, "SyncRep")
-            assert (await store.read(open_claim.id)).state is State.IN_FLIGHT
+            assert (await store.records.read(open_claim.id)).state is State.IN_FLIGHT
             await sql(url, "SELECT pg_cancel_backend($1)", completing)
             await ending
 
             # Postgres answers a cancelled wait with success.
-            claiming = asyncio.create_task(store.claim(new_claim("cancelled")))
+            claiming = asyncio.create_task(store.records.claim(new_claim("cancelled")))
             [pid] = await waiting_for(url, "SyncRep")
             await sql(url, "SELECT pg_cancel_backend($1)", pid)
             with pytest.raises(Unavailable, match="standby") as failure:
@@ -105,7 +108,7 @@ async def test_a_commit_that_no_standby_confirmed_is_never_relied_on():
 
             await sql(url, "ALTER SYSTEM RESET synchronous_standby_names")
             await sql(url, "SELECT pg_reload_conf()")
-            giving_back = store.keep_giving_back(), hasty.keep_giving_back()
+            giving_back = store.attempts.keep_giving_back(), hasty.keep_giving_back()
             async with in_background(*giving_back):
                 await reaches(url, "cancelled", None)
                 await reaches(url, "timed out", None)

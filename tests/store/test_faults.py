@@ -5,9 +5,9 @@ import uuid
 
 import pytest
 
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
-from proxy.store import owners, pool
+from proxy.store import attempts, pool
 from proxy.store.database import Rejected, Unavailable
 from proxy.store.sessions import Session
 from tests.rig import PATIENCE, Link, eventually, sql
@@ -35,43 +35,43 @@ async def test_a_claim_that_lands_after_the_first_clean_up_is_freed(link, databa
         trap = link.hold(b"late-key")
         while not trap.caught:
             with pytest.raises(Unavailable):
-                await store.claim(new_claim("late-key"))
-        await patiently(lambda: store.read(b"any"))
-        await store.give_back()
+                await store.records.claim(new_claim("late-key"))
+        await patiently(lambda: store.records.read(b"any"))
+        await store.attempts.give_back()
 
         await trap.deliver()
         await reaches(database_url, "late-key", "in_flight")
-        async with in_background(store.keep_giving_back()):
+        async with in_background(store.attempts.keep_giving_back()):
             await reaches(database_url, "late-key", None)
 
 
 async def test_giving_back_spares_the_claim_that_won_instead(store):
-    store.disown(new_claim("key"))
+    store.attempts.disown(new_claim("key"))
     winner = await store.win("key")
-    await store.give_back()
-    assert await store.end(success(winner))
+    await store.attempts.give_back()
+    assert await store.attempts.end(success(winner))
 
 
 async def test_a_takeover_whose_acknowledgement_is_lost_returns_to_doubt(link, database_url):
     async with Store(link.url) as store:
         first = await store.win("key", on_doubt="retry")
-        await store.end(Ending(first, Event.LOSE_TRACK, "reset"))
+        await store.attempts.end(AttemptResult(first, Event.LOSE_TRACK, "reset"))
         second = new_claim("key")
         link.lose_answer(uuid.UUID(second.attempt).bytes)
         with pytest.raises(Unavailable):
-            await store.take_over(await store.read(first.id), second)
+            await store.records.take_over(await store.records.read(first.id), second)
         assert await states(database_url) == {"key": "in_flight"}
-        await store.give_back()
+        await store.attempts.give_back()
         assert await states(database_url) == {"key": "in_doubt"}
 
 
 async def test_uncertain_claims_are_bounded_and_the_oldest_stays_taken(
     store, database_url, monkeypatch
 ):
-    monkeypatch.setattr(owners, "_MAX_UNCERTAIN", 2)
+    monkeypatch.setattr(attempts, "_MAX_UNCERTAIN", 2)
     for key in ("oldest", "middle", "newest"):
-        store.disown(await store.win(key))
-    await store.give_back()
+        store.attempts.disown(await store.win(key))
+    await store.attempts.give_back()
     assert await states(database_url) == {"oldest": "in_flight"}
 
 
@@ -147,14 +147,14 @@ async def test_too_many_connections(store, database_url):
 async def test_a_held_row_delays_only_its_own_key(store, database_url):
     held, *others = [await store.win(key) for key in ("held", *keys("neighbour", 7))]
     async with open_transaction(database_url, TOUCH):
-        duplicate = asyncio.create_task(store.claim(new_claim("held")))
-        ending = asyncio.create_task(store.end(success(held)))
-        endings = asyncio.gather(*(store.end(success(each)) for each in others))
+        duplicate = asyncio.create_task(store.records.claim(new_claim("held")))
+        ending = asyncio.create_task(store.attempts.end(success(held)))
+        endings = asyncio.gather(*(store.attempts.end(success(each)) for each in others))
         assert await store.pay_all(keys("same batch", 7)) == [None] * 7
         assert await endings == [True] * 7
         assert await store.pay_all(keys("later batch", 7)) == [None] * 7
         neighbour = await store.win("renewed")
-        assert await store.renew([held, neighbour]) == {neighbour.attempt}
+        assert await store.attempts.renew([held, neighbour]) == {neighbour.attempt}
         assert not duplicate.done() and not ending.done()
     assert await ending
     assert (await duplicate).attempt == held.attempt
@@ -165,9 +165,9 @@ async def test_later_batches_overtake_the_search_for_held_rows(store, database_u
     held = await asyncio.gather(*(store.win(key) for key in keys("held", 64)))
     async with open_transaction(database_url, "UPDATE idempotency_records SET route = route"):
         free, last = await store.win("free"), await store.win("last in its batch")
-        endings = [asyncio.create_task(store.end(success(each))) for each in (*held, last)]
+        endings = [asyncio.create_task(store.attempts.end(success(each))) for each in (*held, last)]
         await waiting_for(database_url, "Lock")
-        assert await asyncio.wait_for(store.end(success(free)), PATIENCE)
+        assert await asyncio.wait_for(store.attempts.end(success(free)), PATIENCE)
         assert not any(each.done() for each in endings)  # the search has not reached the last yet
     assert all(await asyncio.gather(*endings))
 
@@ -182,10 +182,10 @@ async def test_a_row_that_stays_held_fails_closed(store, database_url):
 @pytest.mark.one_server
 async def test_a_single_statement_outwaits_a_short_hold(store, database_url):
     first = await store.win("held", on_doubt="retry")
-    await store.end(Ending(first, Event.LOSE_TRACK, "reset"))
-    record = await store.read(first.id)
+    await store.attempts.end(AttemptResult(first, Event.LOSE_TRACK, "reset"))
+    record = await store.records.read(first.id)
     async with open_transaction(database_url, TOUCH) as holder:
-        takeover = asyncio.create_task(store.take_over(record, new_claim("held")))
+        takeover = asyncio.create_task(store.records.take_over(record, new_claim("held")))
         await waiting_for(database_url, "Lock")
         await holder.execute("SELECT pg_sleep(0.7)")  # longer than one wait for a lock
     assert await takeover
@@ -195,7 +195,7 @@ async def test_a_single_statement_outwaits_a_short_hold(store, database_url):
 async def test_a_bad_claim_fails_no_neighbour(store, key):
     claims = [new_claim(each) for each in keys("key", 9)]
     claims[4].key = key
-    results = await asyncio.gather(*map(store.claim, claims), return_exceptions=True)
+    results = await asyncio.gather(*map(store.records.claim, claims), return_exceptions=True)
     assert isinstance(results.pop(4), Rejected)
     assert results == [None] * 8
 
@@ -203,12 +203,15 @@ async def test_a_bad_claim_fails_no_neighbour(store, key):
 async def test_an_ending_that_can_never_be_written_leaves_its_key_in_doubt(database_url):
     async with Store(database_url, lease_s=0.3) as store:
         bad, good = await store.win("bad"), await store.win("good")
-        store.hold(bad)
-        endings = (Ending(bad, Event.LOSE_TRACK, "\0"), Ending(good, Event.LOSE_TRACK, "reset"))
+        store.attempts.hold(bad)
+        endings = (
+            AttemptResult(bad, Event.LOSE_TRACK, "\0"),
+            AttemptResult(good, Event.LOSE_TRACK, "reset"),
+        )
 
         async def has_lapsed():
-            return (await store.read(bad.id)).state is State.LAPSED
+            return (await store.records.read(bad.id)).state is State.LAPSED
 
-        async with in_background(store.keep_renewing()), asyncio.timeout(PATIENCE):
-            assert await asyncio.gather(*map(store.end, endings)) == [False, True]
+        async with in_background(store.attempts.keep_renewing()), asyncio.timeout(PATIENCE):
+            assert await asyncio.gather(*map(store.attempts.end, endings)) == [False, True]
             await eventually(has_lapsed)

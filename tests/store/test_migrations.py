@@ -36,25 +36,25 @@ def test_a_released_migration_never_changes():
 
 async def test_of_many_at_once_one_migrates(database_url):
     databases = [Store(database_url, timeout_s=PATIENCE, lease_s=1) for _ in range(8)]
-    applied = await asyncio.gather(*map(Store.migrate, databases))
+    applied = await asyncio.gather(*(each.schema.migrate() for each in databases))
     for database in databases:
         database.close()
     assert sorted(applied) == [[]] * 7 + [[file.stem for file in schema.shipped()]]
 
 
 async def test_an_upgrade_applies_what_is_new_and_the_older_release_still_starts(database, release):
-    await database.migrate()
+    await database.schema.migrate()
     newer = release / "9000_note.sql"
     newer.write_text("ALTER TABLE idempotency_records ADD note text")
-    assert await database.migrate() == ["9000_note"]
+    assert await database.schema.migrate() == ["9000_note"]
     newer.unlink()
-    assert await database.migrate() == []
+    assert await database.schema.migrate() == []
 
 
 async def test_a_migration_that_fails_leaves_nothing(database, database_url, release):
     (release / "9000_broken.sql").write_text("CREATE TABLE half (n int); SELECT 1 / 0")
     with pytest.raises(Unavailable, match="division by zero"):
-        await database.migrate()
+        await database.schema.migrate()
     assert await sql(database_url, "SELECT FROM pg_tables WHERE schemaname = 'public'") == []
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event
 from tests.rig import Cluster, eventually, sql
 from tests.store.bouncer import bouncer
@@ -29,17 +29,17 @@ SESSIONS = "SELECT FROM pg_stat_activity WHERE application_name = 'idempotency-p
 async def run_every_statement(store, prefix):
     await store.pay_all(keys(prefix, 20))
     [record, *_] = await store.pay_all(keys(prefix, 20))
-    await store.answer_of(await store.read(record.id))
+    await store.records.response_of(await store.records.read(record.id))
     await store.pay(f"{prefix} expired", ttl_s=0.0)
     await store.pay(f"{prefix} expired", ttl_s=0.0)
-    assert await store.sweep(500) == 1
-    await store.add_completed(success(new_claim(f"{prefix} shadow")))
+    assert await store.retention.sweep(500) == 1
+    await store.shadow.add_completed(success(new_claim(f"{prefix} shadow")))
     freed, lost = await store.win(f"{prefix} freed"), await store.win(f"{prefix} lost")
-    await store.renew([freed, lost])
-    await store.end(Ending(freed, Event.NO_EFFECT))
-    await store.end(Ending(lost, Event.LOSE_TRACK, "reset"))
-    await store.count_doubts(30)
-    assert await store.take_over(await store.read(lost.id), new_claim(lost.key))
+    await store.attempts.renew([freed, lost])
+    await store.attempts.end(AttemptResult(freed, Event.NO_EFFECT))
+    await store.attempts.end(AttemptResult(lost, Event.LOSE_TRACK, "reset"))
+    await store.doubts.count(30)
+    assert await store.records.take_over(await store.records.read(lost.id), new_claim(lost.key))
 
 
 @pytest.mark.parametrize("pooler", [False, True])

@@ -49,7 +49,7 @@ async def test_a_pooler_that_first_met_a_standby_is_used_once_that_is_promoted()
                 bad = new_claim("bad")
                 bad.fingerprint = "not bytes"
                 with pytest.raises(Rejected):
-                    await store.claim(bad)
+                    await store.records.claim(bad)
 
                 async def no_transaction_is_open():
                     return not await sql(standby.url, OTHERS_IN_A_TRANSACTION)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.core.records import Ending
-from proxy.core.route_tables import GRACE_S
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event
+from proxy.rules.route_tables import GRACE_S
 from proxy.store import Unavailable, fences, route_tables
 from tests.rig import sql
 from tests.rig.production import settings_from
@@ -33,8 +33,8 @@ async def win(store, rules):
     await store.route_tables.join(own)
 
     async def win(key):
-        claim = replace(new_claim(key), keying_mark=own[0].keying_mark)
-        assert await store.claim(claim) is None
+        claim = replace(new_claim(key), scheme_mark=own[0].scheme_mark)
+        assert await store.records.claim(claim) is None
         return claim
 
     return win
@@ -122,35 +122,35 @@ async def test_a_table_that_is_joined_again_during_its_check_stays(
 async def test_a_fence_never_takes_the_place_of_a_record(store, win):
     record, claim = await win("taken"), await win("key")
     assert not await store.fences.place(record.id, claim)
-    assert not (await store.read(record.id)).is_fence
+    assert not (await store.records.read(record.id)).is_fence
 
 
 async def test_a_fence_goes_with_the_last_record_behind_it(store, win, database_url):
     freed, paid, doubtful = [await win(key) for key in ("freed", "paid", "doubtful")]
     assert all(await asyncio.gather(*(store.fences.place(FENCE_ID, c) for c in (freed, paid))))
     assert await store.fences.place(FENCE_ID, doubtful)
-    await store.end(Ending(freed, Event.NO_EFFECT))
-    await store.end(success(paid))
-    await store.end(Ending(doubtful, Event.LOSE_TRACK, "reset"))
+    await store.attempts.end(AttemptResult(freed, Event.NO_EFFECT))
+    await store.attempts.end(success(paid))
+    await store.attempts.end(AttemptResult(doubtful, Event.LOSE_TRACK, "reset"))
 
     for key in ("paid", "doubtful"):
         await sql(database_url, MAKE_DUE)
         await store.fences.sweep()
-        assert (await store.read(FENCE_ID)).is_fence
+        assert (await store.records.read(FENCE_ID)).is_fence
         await sql(
             database_url, "UPDATE idempotency_records SET expires_at = now() WHERE key = $1", key
         )
     await store.fences.sweep()
-    assert await store.read(FENCE_ID)  # It is not due yet.
+    assert await store.records.read(FENCE_ID)  # It is not due yet.
     await sql(database_url, MAKE_DUE)
     await store.fences.sweep()
-    assert await store.read(FENCE_ID) is None
+    assert await store.records.read(FENCE_ID) is None
 
 
 async def test_a_fence_that_is_written_during_its_check_stays(store, win, monkeypatch):
     freed, later = await win("freed"), await win("later")
     await store.fences.place(FENCE_ID, freed)
-    await store.end(Ending(freed, Event.NO_EFFECT))
+    await store.attempts.end(AttemptResult(freed, Event.NO_EFFECT))
     read = store.route_tables.read
 
     async def read_while_another_claims():
@@ -167,6 +167,8 @@ async def test_a_fence_with_too_many_records_to_list_stays_small_and_stays(
     claims = [await win(key) for key in keys("key", fences._MAX_LISTED + 2)]
     for claim in claims:
         await store.fences.place(FENCE_ID, claim)
-    await asyncio.gather(*(store.end(Ending(claim, Event.NO_EFFECT)) for claim in claims[:-1]))
+    await asyncio.gather(
+        *(store.attempts.end(AttemptResult(claim, Event.NO_EFFECT)) for claim in claims[:-1])
+    )
     assert await store.fences.remove_unneeded([FENCE_ID]) == 0
     assert await sql(database_url, "SELECT FROM idempotency_records WHERE answer IS NOT NULL") == []

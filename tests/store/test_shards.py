@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from proxy.store import owners
+from proxy.store import attempts
 from proxy.store.citus.placement import Placement, Shard, hash_of
 from proxy.store.failures import Misplaced
 from tests.rig import sql
@@ -61,13 +61,13 @@ async def test_each_node_has_its_own_batch_and_each_row_its_own_shard(sharded, d
         commits.append({commit for _, commit in rows})
     assert commits[0] == commits[2] != commits[1] == commits[3] and len(commits[0]) == 1
     for record in await sharded.pay_all(keys("key", 100)):
-        assert await sharded.answer_of(record) == ANSWER
+        assert await sharded.response_of(record) == ANSWER
     assert await sql(database_url, "SELECT FROM idempotency_records") == []
 
 
 async def test_a_batch_is_never_split_over_two_commits(sharded):
     held = [await sharded.win(key) for key in keys("key", 10)]
-    statement = owners.SQL["release_if_owned"](
+    statement = attempts.SQL["release_if_owned"](
         id=[each.id for each in held], attempt=[each.attempt for each in held]
     )
     with pytest.raises(Misplaced):

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from proxy.core.answers import Answer
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
-from proxy.store import batcher, sweeper
+from proxy.messages import Response
+from proxy.store import batcher, retention
 from tests.rig import Cluster, sql
 from tests.store.support import (
     ANSWER,
@@ -41,7 +41,7 @@ async def rows_by_commit(url):
 async def test_rows_that_arrive_together_share_a_commit_of_bounded_size(store, database_url):
     claims = await asyncio.gather(*map(store.win, keys("key", batcher.MAX_ROWS + 44)))
     assert await rows_by_commit(database_url) == [batcher.MAX_ROWS, 44]
-    await asyncio.gather(*(store.end(success(claim)) for claim in claims))
+    await asyncio.gather(*(store.attempts.end(success(claim)) for claim in claims))
     assert await rows_by_commit(database_url) == [batcher.MAX_ROWS, 44]
     assert set((await states(database_url)).values()) == {"completed"}
 
@@ -49,18 +49,18 @@ async def test_rows_that_arrive_together_share_a_commit_of_bounded_size(store, d
 @pytest.mark.one_server
 async def test_a_batch_is_bounded_in_bytes(store, database_url):
     claims = await asyncio.gather(*map(store.win, keys("key", 17)))
-    answer = Answer(201, [], bytes(batcher.MAX_BYTES // 8))
-    endings = [Ending(claim, Event.SUCCEED, status=201, answer=answer) for claim in claims]
-    await asyncio.gather(*map(store.end, endings))
+    answer = Response(201, [], bytes(batcher.MAX_BYTES // 8))
+    endings = [AttemptResult(claim, Event.SUCCEED, status=201, answer=answer) for claim in claims]
+    await asyncio.gather(*map(store.attempts.end, endings))
     assert await rows_by_commit(database_url) == [8, 8, 1]
-    assert await store.answer_of(await store.read(claims[0].id)) == answer
+    assert await store.records.response_of(await store.records.read(claims[0].id)) == answer
 
 
 async def test_one_key_many_times_in_a_batch_has_one_winner(store):
     await store.pay("expired", ttl_s=0.0)
     for key in ("new", "expired"):
         claims = [new_claim(key) for _ in range(5)]
-        found = await asyncio.gather(*map(store.claim, claims))
+        found = await asyncio.gather(*map(store.records.claim, claims))
         [winner] = [claim for claim, record in zip(claims, found, strict=True) if record is None]
         assert [record.attempt for record in found if record] == [winner.attempt] * 4
 
@@ -73,7 +73,7 @@ async def test_a_claim_whose_caller_left_is_given_back(link, database_url):
         claiming.cancel()
         await trap.deliver()
         await reaches(database_url, "abandoned", "in_flight")
-        async with in_background(store.keep_giving_back()):
+        async with in_background(store.attempts.keep_giving_back()):
             await reaches(database_url, "abandoned", None)
 
 
@@ -87,8 +87,8 @@ async def test_a_replay_writes_nothing():
             before = await sql(cluster.url, position)
             for _ in range(5):
                 for record in await store.pay_all(keys("key", 50)):
-                    assert await store.answer_of(record) == ANSWER
-            assert await store.sweep(500) == 0
+                    assert await store.records.response_of(record) == ANSWER
+            assert await store.retention.sweep(500) == 0
             assert await sql(cluster.url, position) == before
             await store.pay("new")
             assert await sql(cluster.url, position) != before
@@ -106,7 +106,7 @@ async def test_two_stores_on_the_same_keys_neither_deadlock_nor_both_win():
                 await one.pay_all(shared[:10], ttl_s=0.0)
                 orders = [shuffler.sample(shared, len(shared)) for _ in range(2)]
                 *found, _ = await asyncio.gather(
-                    one.pay_all(orders[0]), other.pay_all(orders[1]), other.sweep(500)
+                    one.pay_all(orders[0]), other.pay_all(orders[1]), other.retention.sweep(500)
                 )
                 results = zip(orders[0] + orders[1], found[0] + found[1], strict=True)
                 assert sorted(key for key, record in results if record is None) == sorted(shared)
@@ -114,16 +114,18 @@ async def test_two_stores_on_the_same_keys_neither_deadlock_nor_both_win():
 
 
 async def test_the_sweeper_takes_what_has_expired_and_nothing_else(store, database_url):
-    await store.pay_all(keys("old", 2 * sweeper.BATCH_ROWS + 1), ttl_s=0.0)
+    await store.pay_all(keys("old", 2 * retention.BATCH_ROWS + 1), ttl_s=0.0)
     await store.pay("fresh")
     await store.win("live", ttl_s=0.0, on_doubt="expire")
     for on_doubt in ("hold", "retry", "expire"):
         claim = await store.win(on_doubt, ttl_s=0.0, on_doubt=on_doubt)
-        await store.end(Ending(claim, Event.LOSE_TRACK, "reset"))
+        await store.attempts.end(AttemptResult(claim, Event.LOSE_TRACK, "reset"))
     async with Store(database_url, lease_s=0.0) as dead:
         await dead.win("lapsed", ttl_s=0.0)
 
-    assert 1 <= await store.sweep(1) <= max(1, len(store.database.workers) * 2)  # for each shard
+    assert (
+        1 <= await store.retention.sweep(1) <= max(1, len(store.database.workers) * 2)
+    )  # for each shard
     async with in_background(store.keep_sweeping()):
         await reaches(database_url, "expire", None)  # the last to have expired
     assert set(await states(database_url)) == {"fresh", "live", "hold", "retry", "lapsed"}
@@ -135,7 +137,7 @@ async def test_a_row_that_comes_alive_under_the_sweeper_is_spared(store, databas
     revive = """UPDATE idempotency_records SET state = 'in_flight', completed_at = NULL,
         expires_at = NULL, lease_until = now() + interval '1 hour'"""
     async with open_transaction(database_url, revive):
-        sweep = asyncio.create_task(store.sweep(500))
+        sweep = asyncio.create_task(store.retention.sweep(500))
         await waiting_for(database_url, "Lock")
     assert await sweep == 0
     assert (await store.pay("key")).state is State.IN_FLIGHT

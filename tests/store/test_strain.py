@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from proxy.core.answers import Answer
-from proxy.core.errors import Overloaded
-from proxy.core.records import Ending
+from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
+from proxy.errors import Overloaded
+from proxy.messages import Response
 from proxy.store import Unavailable, schema
 from proxy.store.batcher import MAX_ROWS
 from tests.rig import Cluster, Link, eventually, sql
@@ -44,7 +44,7 @@ async def test_durability_is_only_ever_raised(database_url, given, used):
         note = "BEGIN NEW.route = current_setting('synchronous_commit'); RETURN NEW; END"
         await before_each(database_url, "ROW", note)
         claim = await store.win("key")
-        assert (await store.details([claim.id]))[0].route == used
+        assert (await store.search.details([claim.id]))[0].route == used
         async with store.database.exclusive() as connection:
             assert await connection.fetchval("SHOW synchronous_commit") == used
 
@@ -60,8 +60,8 @@ async def test_a_migration_gives_way_to_a_lock_and_tries_again(
         with monkeypatch.context() as briefly:
             briefly.setattr(schema, "LOCK_PATIENCE_S", 0)
             with pytest.raises(Unavailable, match="long transaction"):
-                await store.migrate()
-        migrating = asyncio.create_task(store.migrate())
+                await store.schema.migrate()
+        migrating = asyncio.create_task(store.schema.migrate())
         [first_try] = await waiting_for(database_url, "Lock")
         assert await store.pay("meanwhile") is None
 
@@ -74,12 +74,12 @@ async def test_a_migration_gives_way_to_a_lock_and_tries_again(
 
 @pytest.mark.one_server
 async def test_a_table_that_cannot_grow_is_not_writable(store, database_url):
-    assert await store.is_writable()
+    assert await store.health.is_writable()
     assert await states(database_url) == {}
     await before_each(database_url, "ROW", "BEGIN RAISE disk_full; END")
-    assert not await store.is_writable()
+    assert not await store.health.is_writable()
     await sql(database_url, "DROP FUNCTION meddle CASCADE")
-    assert await store.is_writable()
+    assert await store.health.is_writable()
 
 
 async def test_a_lost_standby_and_a_new_password():
@@ -97,7 +97,7 @@ async def test_a_lost_standby_and_a_new_password():
 
             await sql(url, "ALTER ROLE postgres PASSWORD 'second'")
             store.close()
-            assert not await store.is_writable()
+            assert not await store.health.is_writable()
             database = SimpleNamespace(url=url.replace("first", "second"))
             encryption = SimpleNamespace(keys=())
             store.apply(SimpleNamespace(database=database, encryption=encryption, notify=()))
@@ -113,7 +113,7 @@ class NarrowLink(Link):
         data = await super()._read(reader)
         if len(data) > 30_000 and self.is_narrow:
             self.stalls = getattr(self, "stalls", 0) + 1
-            await reader.read()
+            await reader.records.read()
             return b""
         return data
 
@@ -121,14 +121,16 @@ class NarrowLink(Link):
 @pytest.mark.parametrize("widens", [True, False])
 @pytest.mark.one_server
 async def test_an_answer_that_the_link_cannot_take_in_time(database_url, widens):
-    answer, is_overdue = Answer(201, [], os.urandom(10 * 2**20)), asyncio.Event()
+    answer, is_overdue = Response(201, [], os.urandom(10 * 2**20)), asyncio.Event()
     async with (
         NarrowLink.to_database(database_url) as link,
         Store(link.url, timeout_s=0.5) as store,
     ):
         large = await patiently(lambda: store.win(os.urandom(4).hex()))
         ending = asyncio.create_task(
-            store.end(Ending(large, Event.SUCCEED, status=201, answer=answer), is_overdue.set)
+            store.attempts.end(
+                AttemptResult(large, Event.SUCCEED, status=201, answer=answer), is_overdue.set
+            )
         )
         await eventually(lambda: getattr(link, "stalls", 0))
         assert await store.pay_all(keys("neighbour", 5)) == [None] * 5
@@ -136,9 +138,9 @@ async def test_an_answer_that_the_link_cannot_take_in_time(database_url, widens)
         link.is_narrow = not widens
         assert await ending
     async with Store(database_url) as store:
-        record = await store.read(large.id)
+        record = await store.records.read(large.id)
         assert record.state is State.COMPLETED
-        assert await store.answer_of(record) == (answer if widens else None)
+        assert await store.records.response_of(record) == (answer if widens else None)
 
 
 @pytest.mark.one_server
@@ -147,7 +149,7 @@ async def test_a_slow_database_serves_what_it_can_and_refuses_the_rest_at_once(d
 
     async def offer(key):
         try:
-            outcomes.append(await store.claim(new_claim(key)))
+            outcomes.append(await store.records.claim(new_claim(key)))
         except (Overloaded, Unavailable) as error:
             outcomes.append(type(error))
 
@@ -185,11 +187,11 @@ async def test_an_unreadable_row_harms_only_its_own_key(store, database_url):
     results = await asyncio.gather(*map(store.pay, batch), return_exceptions=True)
     found = dict(zip(batch, results, strict=True))
     assert results[-10:] == [None] * 10
-    assert await store.answer_of(found["sound"]) == ANSWER
-    assert found["terms"].terms is None and not found["state"].may_be_retried
-    assert await store.answer_of(found["answer"]) is None
+    assert await store.records.response_of(found["sound"]) == ANSWER
+    assert found["terms"].policy is None and not found["state"].may_be_retried
+    assert await store.records.response_of(found["answer"]) is None
     assert found["remembered"] and found["time"]
-    assert await store.sweep(500) == 0
+    assert await store.retention.sweep(500) == 0
     assert (await states(database_url)).keys() == set(batch)
 
 
@@ -203,8 +205,10 @@ async def test_memory_that_runs_out_for_one_answer_leaves_nobody_in_doubt(store,
         return seal(record_id, *rest)
 
     monkeypatch.setattr(store._vault, "seal_answer", seal_or_fail)
-    assert all(await asyncio.gather(*(store.end(success(each)) for each in claims)))
-    answers = [await store.answer_of(await store.read(each.id)) for each in claims]
+    assert all(await asyncio.gather(*(store.attempts.end(success(each)) for each in claims)))
+    answers = [
+        await store.records.response_of(await store.records.read(each.id)) for each in claims
+    ]
     assert answers == [ANSWER] * 4 + [None] + [ANSWER] * 4
 
 

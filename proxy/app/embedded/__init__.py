@@ -22,7 +22,7 @@ from urllib.parse import quote
 from proxy.app.embedded import keeper
 from proxy.app.embedded.binaries import find_binaries
 from proxy.app.embedded.folder import Folder, default_data_dir
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.telemetry.logs import log
 
 __all__ = ["attached", "default_data_dir", "find_binaries", "running"]

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 
 # Debian, the project's own RPMs, and Homebrew on both kinds of Mac.
 _USUAL_FOLDERS = (

@@ -13,7 +13,7 @@ from typing import Self
 import platformdirs
 
 from proxy.app.embedded.keeper import USERS_LOCK
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 
 _NAME = "idempotency-proxy"
 _LITTER = {"lost+found", ".DS_Store"}

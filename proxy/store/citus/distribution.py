@@ -1,6 +1,6 @@
 """Spreading the tables over a Citus cluster. Each step can be repeated."""
 
-from proxy.core.errors import SetupError
+from proxy.errors import SetupError
 from proxy.store.citus.nodes import SQL
 from proxy.store.database import Connection
 

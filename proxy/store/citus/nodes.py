@@ -10,13 +10,14 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
+from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.address import DatabaseAddress
 from proxy.store.citus.placement import Placement, Shard
 from proxy.store.citus.rewriting import for_shards
 from proxy.store.clock import Clock
 from proxy.store.database import Database, Row
-from proxy.store.failures import Misplaced, Unavailable
+from proxy.store.failures import Misplaced
 from proxy.store.statements import Query
 
 SQL = statements.load("citus")
@@ -42,7 +43,7 @@ class Nodes(Database):
     def __init__(self, url: str, *, timeout_s: float, pooler: bool, lease_s: float) -> None:
         super().__init__(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
         self.workers: dict[int, Database] = {}  # those that hold shards, by Citus's group
-        self._url, self._lease_s = url, lease_s
+        self._url, self.lease_s = url, lease_s
         self._places: dict[int, tuple[str, int]] = {}  # the workers' hosts and ports
         self._is_known = False
         self._placement: Placement | None = None
@@ -177,7 +178,7 @@ class Nodes(Database):
                 worker = self.workers[node] = _Worker(address, timeout_s=self.timeout_s)
                 worker.connector.settings |= _WORKER
                 worker.connector.pooler = own.pooler and not node
-                its_own = Clock(node, worker.fetch_at_once, self._run, self._lease_s)
+                its_own = Clock(node, worker.fetch_at_once, self._run, self.lease_s)
                 worker.clock = its_own if node else self.clock
             elif place != self._places[node]:
                 worker.close()

@@ -1,0 +1,150 @@
+"""What a probe asks about a record, and whether that is what the probe means to ask."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote
+
+from proxy.doubts.probes.readings import MAX_ANSWER_BYTES
+from proxy.messages import Headers, OutboundRequest, joined
+from proxy.rules.probe import Probe
+from proxy.rules.remembered import Origin, read_origin
+from proxy.rules.rule import Rule
+from proxy.store.doubts import Subject
+from proxy.templates import fill, fill_json, names_in
+
+TIMEOUT_S = 5.0
+
+_OWN_NAMES = frozenset({"key", "attempt"})
+_NO_HEADER_VALUE = re.compile(r"[\x00-\x1f\x7f]|\A | \Z")  # white space at an end would be trimmed
+# However it is escaped, many routers split a path at a slash, and Rails at a dot. They answer 404.
+_PATH_MARKS = "/\\."
+
+
+class Unaskable(Exception):
+    """The message says why, and quotes no value."""
+
+
+class Framing(NamedTuple):
+    """What a control must have in common with the question that it vouches for."""
+
+    path: str | None  # the payment's, on a route with `**`
+    path_marks: str = ""  # those of _PATH_MARKS that its values bring into the question's path
+    host: str | None = None  # None for the server's own
+    header_values: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def of_path(self) -> "Framing":
+        """What the control's payment must have itself. The rest is taken from the doubt."""
+        return Framing(self.path, self.path_marks)
+
+
+class Inquiry(NamedTuple):
+    values: tuple[dict[str, str], ...]  # for one question each: the key may have several spellings
+    framing: Framing
+    caveat: str | None  # why "not found" would prove nothing
+    borrowed: tuple[tuple[bytes, bytes], ...] = ()
+
+
+def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Inquiry:
+    """Raises Unaskable."""
+    names, origin = _names_of(rule, probe), _origin_of(subject)
+    if subject.remembered is None:
+        raise Unaskable("the remembered values cannot be decrypted")
+    known = {**subject.remembered, "key": subject.key, "attempt": subject.attempt}
+    for name in sorted(names.all - _OWN_NAMES):
+        if not known.get(name):
+            raise Unaskable(f"the record has no usable value for {name}")
+        if origin and origin.remembered_from.get(name) != rule.remembered_from[name]:
+            raise Unaskable(f"the record's {name} was remembered under another selector")
+    values = {name: known[name] for name in names.all}
+
+    host = origin.host if origin and probe.sends_payments_host else None
+    if host is not None and (not host or _NO_HEADER_VALUE.search(host)):
+        raise Unaskable("the payment's Host was not kept")
+    shared = tuple((name, values[name]) for name in sorted(names.shared))
+    in_path = "".join(values.get(name, "") for name in names_in(probe.path.partition("?")[0]))
+    marks = "".join(each for each in _PATH_MARKS if each in in_path)
+    framing = Framing(subject.path if rule.path.open_ended else None, marks, host, shared)
+
+    # The backend may know the key as it was sent: quoted, say, or in capitals.
+    # A record of release 1 has no origin, and keeps that spelling among its remembered values.
+    sent = origin.spellings if origin else (subject.remembered.get("key", subject.key),)
+    keys = list(dict.fromkeys([*sent, subject.key])) if "key" in names.all else [subject.key]
+    each_way = tuple({**values, "key": key} for key in keys if key)
+
+    caveat = None
+    if "" in keys:
+        caveat = "the key as it was sent was not kept"
+    elif subject.attempts > 1 and "attempt" in names.all:
+        caveat = "an earlier attempt with another id may have been paid"
+    elif not all(
+        each[name].isascii() or _came_in_header(rule, name)
+        for each in each_way
+        for name in names.in_headers
+    ):
+        caveat = "a value in a header is not ASCII, and may have been misread"
+    return Inquiry(each_way, framing, caveat)
+
+
+def question(probe: Probe, inquiry: Inquiry, values: Mapping[str, str]) -> OutboundRequest:
+    """Raises Unaskable."""
+    for name in names_in(probe.path):
+        if values.get(name, "") in ("", ".", ".."):  # the path would mean something else
+            raise Unaskable(f"the record has no usable value for {name}")
+    for_headers = {**values, **dict(inquiry.framing.header_values)}
+    for name in names_in(probe.headers):
+        if _NO_HEADER_VALUE.search(for_headers.get(name, "")):
+            raise Unaskable(f"the record's {name} cannot stand in a header")
+
+    host, body = inquiry.framing.host, None
+    fields = {"Host": host} if host else {}
+    fields |= {name: fill(value, for_headers) for name, value in probe.headers.items()}
+    headers: Headers = [(name.encode(), value.encode()) for name, value in fields.items()]
+    headers += inquiry.borrowed
+    if probe.body is not None:
+        body = json.dumps(fill_json(probe.body, values)).encode()
+        if not joined(headers, b"content-type"):
+            headers.append((b"Content-Type", b"application/json"))
+    target = fill(probe.path, values, partial(quote, safe=""))
+    return OutboundRequest(
+        probe.method, target, headers, body, probe.url, TIMEOUT_S, MAX_ANSWER_BYTES
+    )
+
+
+def query(sql: str, values: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The statement with a parameter for each placeholder, and their values."""
+    names = [name for name in dict.fromkeys(names_in(sql)) if name in values]
+    parameters = {name: f"(${number}::text)" for number, name in enumerate(names, 1)}
+    return fill(sql, parameters), [values[name] for name in names]
+
+
+class _Names(NamedTuple):
+    all: frozenset[str]
+    in_headers: frozenset[str]
+    shared: frozenset[str]  # those that a control takes from the doubt
+
+
+def _names_of(rule: Rule, probe: Probe) -> _Names:
+    """Braces around any other name are text."""
+    known = _OWN_NAMES.union(rule.remember)
+    in_headers = known.intersection(names_in(probe.headers))
+    every = in_headers | known.intersection(names_in([probe.path, probe.body, probe.sql]))
+    # A header that alone names the payment has to name the control's.
+    return _Names(every, in_headers, in_headers - _OWN_NAMES if len(every) > 1 else frozenset())
+
+
+def _origin_of(subject: Subject) -> Origin | None:
+    if subject.origin is None:
+        return None
+    if (origin := read_origin(subject.origin)) is None:
+        raise Unaskable("the record cannot be read")
+    return origin
+
+
+def _came_in_header(rule: Rule, name: str) -> bool:
+    """Then the backend reads it now as it did in the payment."""
+    selectors = rule.key_scheme.key if name == "key" else [rule.remember[name]]
+    return all(each.source == "header" for each in selectors)

@@ -1,0 +1,44 @@
+"""The failures that cross from one layer to another."""
+
+
+class SetupError(Exception):
+    """Stops a command with one message, which names the cause and the cure and holds no secret."""
+
+    exit_status = 1
+
+
+class Problem(Exception):
+    """Ends a request with the answer of its `code`. A `detail` never quotes the request."""
+
+    def __init__(self, code: str, detail: str | None = None) -> None:
+        super().__init__(code, detail)
+        self.code, self.detail = code, detail
+
+
+class Overloaded(Problem):
+    """A request is shed before anything is claimed or sent. `reason` is a metric's label."""
+
+    def __init__(self, reason: str, detail: str | None = None) -> None:
+        super().__init__("overloaded", detail)
+        self.reason = reason
+
+
+class NoResponse(Exception):
+    """No whole answer came from another server. The message says why."""
+
+
+class NotSent(NoResponse):
+    """Proof that no byte of the request left the proxy."""
+
+
+class ResponseLost(NoResponse):
+    """The request may have arrived."""
+
+
+class Unavailable(Exception):
+    """A step failed. If `maybe_committed`, it may have taken effect, or still may."""
+
+    def __init__(self, why: str, *, maybe_committed: bool = False, cure: str | None = None) -> None:
+        super().__init__(why)
+        self.maybe_committed = maybe_committed
+        self.cure = cure  # set if waiting will not help

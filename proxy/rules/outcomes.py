@@ -1,0 +1,180 @@
+"""`outcomes`: matching an answer by its status, headers and body, for payments and probes alike."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from proxy.bodies.forms import Unreadable
+from proxy.bodies.json_paths import member
+from proxy.bodies.replays import decoded
+from proxy.fields.network import HeaderName, each_name_once
+from proxy.fields.scalars import (
+    BARE_HEADING_IS_EMPTY,
+    Many,
+    Section,
+    at_least_one,
+    choice,
+    integer,
+    optional,
+    parsed,
+    setting,
+)
+from proxy.messages import Response
+from proxy.rules.values import MemberPath, Statuses
+
+Then = Literal["store", "free", "doubt"]
+
+ANY = "*"
+
+
+def _text(text: str) -> str:
+    if not text:
+        raise ValueError("expected some text, since every body holds an empty one")
+    return str(text)
+
+
+def _null_is_a_value(value: Any) -> Any:
+    return [None] if value is None else value
+
+
+def _not_a_wildcard(path: str) -> str:
+    if "*" in path.split("."):
+        raise ValueError("expected a member's name or an item's number in place of *")
+    return path
+
+
+_Value = Annotated[str, parsed(str, "value", type=["string", "number", "boolean"])]
+_ONE_OR_MORE = AfterValidator(at_least_one)
+
+
+class Outcome(Section):
+    status: Annotated[Statuses, _ONE_OR_MORE] = optional("The answer has one of these statuses.")
+    headers: Annotated[
+        dict[HeaderName, Annotated[Many[_Value], _ONE_OR_MORE]],
+        BARE_HEADING_IS_EMPTY,
+        AfterValidator(each_name_once),
+    ] = setting({}, "Each header has one of its values. A value may end in `*`.")
+    body: Annotated[
+        dict[
+            Annotated[MemberPath, AfterValidator(_not_a_wildcard)],
+            Annotated[Many[_Value | None], _ONE_OR_MORE, BeforeValidator(_null_is_a_value)],
+        ],
+        BARE_HEADING_IS_EMPTY,
+    ] = setting(
+        {},
+        'Each JSON member, such as `errors.0.code`, has one of its values. `"*"` is any but null, '
+        "false or empty; `null` also matches an absent one.",
+    )
+    text: Annotated[str | None, parsed(_text, "text")] = optional("The body holds this text.")
+    then: Annotated[Then, choice(*get_args(Then))] = setting(..., "What such an answer means.")
+
+    @property
+    def reads_body(self) -> bool:
+        return bool(self.body) or self.text is not None
+
+
+class ProbeOutcome(Outcome):
+    store_as: Annotated[int | None, integer(200, 599, "status")] = optional(
+        "In a probe: the status to store with this item, such as 402.", spelled="as"
+    )
+
+    @model_validator(mode="after")
+    def _stores_what_it_gives_a_status(self) -> Self:
+        if self.store_as and self.then != "store":
+            raise ValueError("expected as: only beside then: store")
+        return self
+
+
+AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
+
+
+def meaning_of(
+    outcomes: Iterable[AnyOutcome], response: Response, max_bytes: int, *, is_whole: bool = True
+) -> AnyOutcome | None:
+    """The first entry that matches; doubt if one might, but the body cannot be read to tell."""
+    content = _Content(response, max_bytes, is_whole)
+    for outcome in outcomes:
+        try:
+            if _head_matches(outcome, response) and _body_matches(outcome, content):
+                return outcome
+        except Unreadable:
+            return outcome.model_copy(update={"then": "doubt"})
+    return None
+
+
+@dataclass
+class _Content:
+    """A body, decoded and parsed only if an entry needs it."""
+
+    response: Response
+    max_bytes: int
+    is_whole: bool
+
+    @cached_property
+    def plain(self) -> bytes:
+        body = decoded(self.response, self.max_bytes) if self.is_whole else None
+        if body is None:
+            raise Unreadable("it is too large, or in an unknown encoding")
+        return body
+
+    @cached_property
+    def document(self) -> tuple[Any] | None:
+        """None if it is not JSON."""
+        plain = self.plain
+        try:
+            return (json.loads(plain, parse_int=Decimal, parse_float=Decimal),)
+        except (RecursionError, InvalidOperation):
+            raise Unreadable("its JSON is beyond the parser") from None
+        except UnicodeDecodeError:  # it may well be JSON, in a character set of its own
+            if plain.lstrip()[:1] in (b"{", b"["):
+                raise Unreadable("it is not UTF-8") from None
+        except ValueError:
+            pass
+        return None
+
+
+def _head_matches(outcome: Outcome, response: Response) -> bool:
+    if outcome.status is not None and response.status not in outcome.status:
+        return False
+    for name, wanted in outcome.headers.items():
+        lower_name = name.lower().encode()
+        values = [value for each, value in response.headers if each.lower() == lower_name]
+        if not any(_header_is(value, each.encode()) for value in values for each in wanted):
+            return False
+    return True
+
+
+def _header_is(value: bytes, wanted: bytes) -> bool:
+    return bool(value) and value.startswith(wanted[:-1]) if wanted[-1:] == b"*" else value == wanted
+
+
+def _body_matches(outcome: Outcome, content: _Content) -> bool:
+    if outcome.text is not None and outcome.text.encode() not in content.plain:
+        return False
+    if not outcome.body:
+        return True
+    if content.document is None:
+        return False
+    [document] = content.document
+    return all(
+        any(_member_is(member(document, path.split(".")), each) for each in wanted)
+        for path, wanted in outcome.body.items()
+    )
+
+
+def _member_is(value: Any, wanted: str | None) -> bool:
+    if wanted is None or value is None:
+        return wanted is value
+    if isinstance(value, Decimal):
+        try:
+            return wanted == ANY or value == Decimal(wanted)
+        except InvalidOperation:
+            return False
+    if wanted == ANY:
+        return bool(value)
+    return wanted.lower() == json.dumps(value) if isinstance(value, bool) else wanted == value

@@ -1,0 +1,105 @@
+"""The `probe` section of a rule."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from proxy.fields.network import BaseUrl, DatabaseUrl, HeaderFields, SentHeaderName, Target
+from proxy.fields.scalars import (
+    Boolean,
+    Duration,
+    Many,
+    Section,
+    choice,
+    integer,
+    one_of,
+    optional,
+    parsed,
+    setting,
+)
+from proxy.rules.outcomes import ProbeOutcome
+from proxy.rules.values import AS_TEMPLATE, MemberPath
+from proxy.templates import PLACEHOLDER
+
+_FOR_HTTP = ("method", "url", "path", "headers", "body", "borrow", "host", "pick")
+
+
+def _sql(text: str) -> str:
+    if not text.strip():
+        raise ValueError("expected a query, such as SELECT id FROM payments WHERE key = {key}")
+    return text.strip()
+
+
+class Probe(Section):
+    method: Annotated[str, choice("GET", "POST", "QUERY")] = setting("GET", "How to ask.")
+    url: BaseUrl = optional("The server to ask, if it is not the backend.", secret=True)
+    path: Target = optional(
+        "What to ask. `{key}`, `{attempt}` and `remember` names are filled in here, and in "
+        "`headers`, `body` and `sql`. Together they must identify one operation of one caller.",
+        if_absent="",
+    )
+    headers: HeaderFields = setting({}, "Headers to send, such as a credential.", secret=True)
+    body: Annotated[Any, AS_TEMPLATE] = setting(
+        None, "Sent as JSON. A value that is filled in stays one string.", secret=True
+    )
+    borrow: Many[SentHeaderName] = setting(
+        [], "Headers to take from a waiting retry. The probe then runs only for one."
+    )
+    host: Annotated[Literal["upstream", "payment"], choice("upstream", "payment")] = setting(
+        "payment",
+        "The `Host` to send, unless `headers` or `url` names one: that of `upstream.url`, or the "
+        "one that the payment was forwarded with.",
+    )
+    database_url: DatabaseUrl = optional("The backend's own Postgres, for `sql`.", secret=True)
+    sql: Annotated[str | None, parsed(_sql, "query")] = optional(
+        "Asked in place of `path`, read-only, with placeholders bound as text. Each row is an item."
+    )
+    pick: MemberPath | None = setting(
+        None, "The part of a JSON answer that is the payment: `data.0`, or `data.*` for each item."
+    )
+    outcomes: Many[ProbeOutcome] = setting(
+        [], "What each item means. With any, an item that matches none leaves the doubt."
+    )
+    status: Annotated[int, integer(200, 599, "status")] = setting(
+        200, "The status to store with a payment that was found."
+    )
+    absent_after: Duration | None = setting(
+        None,
+        "A payment that is not found this long after `deadline` never happened, and its key is "
+        "freed. If absent, a probe never frees a key.",
+    )
+    control: Boolean = setting(
+        True, "Free a key only if the probe has just found a payment that is known to be paid."
+    )
+    rate: Annotated[int, integer(1, 10**6)] | None = setting(
+        None, "The most questions in a second, for each worker."
+    )
+
+    @field_validator("path")
+    @classmethod
+    def _has_whole_placeholders(cls, path: str) -> str:
+        if re.search(r"[{}]", PLACEHOLDER.sub("", path)):
+            raise ValueError("expected braces only around a name, as in {key}")
+        return path
+
+    @model_validator(mode="after")
+    def _asks_in_one_way(self) -> Self:
+        if self.sql or self.database_url:
+            if not (self.sql and self.database_url):
+                raise ValueError("expected database_url and sql together")
+            if unused := [name for name in _FOR_HTTP if name in self.model_fields_set]:
+                raise ValueError(f"expected no {one_of(unused)} beside sql")
+        elif not (self.path or self.url):
+            raise ValueError("path is missing; expected a path to ask, or database_url and sql")
+        if self.body is not None and self.method == "GET":
+            raise ValueError("expected no body with GET; add method: POST")
+        if {name.lower() for name in self.borrow} & {name.lower() for name in self.headers}:
+            raise ValueError("expected each header in either headers or borrow, not both")
+        return self
+
+    @property
+    def sends_payments_host(self) -> bool:
+        """`host` applies only if the probe asks the backend and names no `Host` of its own."""
+        has_own_host = self.url or self.sql or "host" in map(str.lower, self.headers)
+        return self.host == "payment" and not has_own_host

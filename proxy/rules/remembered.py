@@ -1,0 +1,52 @@
+"""How a record's request reached the backend, so that a probe can ask by what it means."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+
+from pydantic import BaseModel, ValidationError
+
+from proxy.rules.keys import NOT_UTF8
+from proxy.rules.rule import Rule
+from proxy.rules.selectors import Sources
+
+
+class Origin(BaseModel, frozen=True):
+    """A record of release 1 has none. A value that could not be kept is an empty text."""
+
+    host: str  # the `Host` that the backend got
+    spellings: tuple[str, ...] = ()  # of the key as it was sent, where that was another way
+    remembered_from: Mapping[str, str] = {}  # each name's selector
+
+
+@lru_cache(maxsize=256)  # most records of a route have the same
+def stored_origin(rule: Rule, host: str, spellings: tuple[str, ...]) -> str:
+    host, *sent = (each if is_keepable(each) else "" for each in (host, *spellings))
+    members = {"spellings": sent, "remembered_from": rule.remembered_from}
+    present = {name: value for name, value in members.items() if value}
+    return json.dumps({"host": host, **present}, separators=(",", ":"))
+
+
+def read_origin(stored: str) -> Origin | None:
+    """None if it cannot be read."""
+    try:
+        return Origin.model_validate_json(stored)
+    except ValidationError:
+        return None
+
+
+MAX_REMEMBERED_LENGTH = 1024
+
+
+def remembered(rule: Rule, sources: Sources) -> dict[str, str]:
+    """A value that is ambiguous, too long or not text is left out, so no probe acts on it."""
+    kept = {}
+    for name, selector in rule.remember.items():
+        values = set(sources.values(selector))
+        if len(values) == 1 and is_keepable(value := values.pop()):
+            kept[name] = value
+    return kept
+
+
+def is_keepable(value: str) -> bool:
+    return len(value) <= MAX_REMEMBERED_LENGTH and not NOT_UTF8.search(value)

@@ -1,0 +1,288 @@
+"""The fields of a rule, as a file spells them. The descriptions become the reference page."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import field_validator
+
+from proxy.core.records import Compare, OnDoubt, RecordPolicy
+from proxy.fields.scalars import (
+    BARE_HEADING_IS_EMPTY,
+    Boolean,
+    Duration,
+    Label,
+    Many,
+    Period,
+    Section,
+    Ttl,
+    boolean_or,
+    choice,
+    did_you_mean,
+    integer,
+    one_of,
+    optional,
+    setting,
+)
+from proxy.rules.cors import Cors
+from proxy.rules.keys import KeyFormat, KeyScheme, KeySpelling, UniqueKeys, mark_of, spelled
+from proxy.rules.outcomes import Outcome
+from proxy.rules.probe import Probe
+from proxy.rules.problems import ERROR_PLACEHOLDERS
+from proxy.rules.sections import Authorize, ErrorStyle, Jwt
+from proxy.rules.selectors import VOUCHED, Selector
+from proxy.rules.values import (
+    AS_JSON,
+    AS_TEMPLATE,
+    AnySelector,
+    DoubtStatuses,
+    ErrorCode,
+    KeySelectors,
+    LookupPath,
+    MemberPath,
+    Methods,
+    RememberedName,
+    RoutePath,
+    Statuses,
+    StoredSelector,
+)
+from proxy.templates import names_in
+
+Mode = Literal["enforce", "shadow", "off"]
+ScopeRequired = bool | Literal["with_cookies"]
+
+_CREDENTIALS = [
+    Selector("header", name) for name in ("authorization", "x-api-key", "api-key", "cookie")
+]
+_ON_EVERY_REQUEST = Selector("header", "x-request-id")  # Gateways add it.
+
+_Format = Annotated[KeyFormat, choice(*get_args(KeyFormat))]
+_Spelling = Annotated[KeySpelling, choice(*get_args(KeySpelling))]
+_Unique = Annotated[UniqueKeys, choice(*get_args(UniqueKeys))]
+_ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
+_AS_IN_THE_RULE = "In place of the rule's own."
+
+
+class LookUpFields(Section):
+    key: KeySelectors = optional(_AS_IN_THE_RULE)
+    scope: Many[AnySelector] = optional(_AS_IN_THE_RULE)
+    namespace: Many[AnySelector] = optional(_AS_IN_THE_RULE)
+    format: _Format = optional(_AS_IN_THE_RULE)
+    key_spelling: _Spelling = optional(_AS_IN_THE_RULE)
+    unique_keys: _Unique = optional(_AS_IN_THE_RULE)
+
+
+class RuleFields(Section):
+    mode: Annotated[Mode, choice(*get_args(Mode))] = setting(
+        "enforce",
+        "`shadow` forwards everything and counts what `enforce` would have done. "
+        "`off` lets requests stream through.",
+    )
+    methods: Methods = setting(["POST"], "The methods that the route matches.")
+    key: KeySelectors = setting(
+        ["header:Idempotency-Key", "header:X-Idempotency-Key"],
+        "Where the key may be. A request with two different keys is refused.",
+    )
+    required: Boolean = setting(True, "Refuse a request with no key. If false, it goes unguarded.")
+    format: _Format = setting(
+        "any", "What a key must look like. Under the UUID formats, letter case does not count."
+    )
+    key_spelling: _Spelling = setting(
+        "lenient", 'With `lenient`, a header with `k, k` or `"k";p=1` holds the key `k`.'
+    )
+    max_key_length: Annotated[int, integer(1, 10**9)] = setting(255, "In characters.")
+    scope: Many[AnySelector] = setting(
+        ["header:Authorization", "header:X-API-Key", "header:API-Key"],
+        "What identifies the caller. Requests with none of these share one scope.",
+    )
+    scope_required: _ScopeRequired = setting(
+        "with_cookies",
+        "Refuse a request that has no `scope` value. `with_cookies`: only if it has a `Cookie`, "
+        "and its key is not a version 4 or 7 UUID.",
+    )
+    namespace: Many[AnySelector] = setting([], "What divides one caller's keys.")
+    unique_keys: _Unique = setting(
+        "uuids",
+        "Which keys are unique across callers, so that one under a new credential gets "
+        "`caller_changed`. `uuids`: those that contain a UUID.",
+    )
+    also_look_up: LookUpFields | None = setting(
+        None,
+        "A further key scheme to look requests up under. Earlier ones are always looked up.",
+    )
+    compare: Annotated[Compare, choice(*get_args(Compare))] = setting(
+        "canonical",
+        "How a retry's body is compared with the first: by meaning (JSON, forms and multipart), "
+        "by bytes, or not at all.",
+    )
+    ignore: Many[MemberPath] = setting(
+        [], "Body fields that a `canonical` comparison leaves out, such as `meta.sent_at`."
+    )
+    ttl: Ttl = setting("24h", "How long an answer is replayed. After that, its key is free again.")
+    wait: Duration = setting("0s", "How long a duplicate waits for a running attempt's answer.")
+    timeout: Period = setting("30s", "When the caller gets `upstream_timeout`.")
+    deadline: Period = setting(
+        "5m",
+        "When the proxy stops listening for a late answer, and the record goes into doubt. "
+        "Counted, like `timeout`, from the start of the attempt; it may be the shorter.",
+    )
+    store_statuses: Statuses = setting(
+        ["2xx", 302, 303],
+        "Answers that are stored and replayed. One in neither list frees the key.",
+    )
+    doubt_statuses: DoubtStatuses = setting(
+        ["server_errors"],
+        "Answers that leave the outcome unknown; this list wins. `server_errors` is every 5xx but "
+        "501, a 503 with `Retry-After`, and those in `store_statuses`.",
+    )
+    outcomes: Many[Outcome] = setting(
+        [], "What an answer means. The first match wins; with none, the status lists decide."
+    )
+    on_doubt: Annotated[OnDoubt, choice(*get_args(OnDoubt))] = setting(
+        "hold",
+        "`hold` keeps the key until a probe or an operator settles it. `retry` forwards a retry, "
+        "for a backend that deduplicates. `expire` frees the key after `ttl`, for a route that "
+        "moves no money.",
+    )
+    replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
+        {}, "Members to set in a replayed JSON object. The rest stays exact."
+    )
+    errors: Annotated[dict[ErrorCode, ErrorStyle], BARE_HEADING_IS_EMPTY] = setting(
+        {}, "Your own wording of the proxy's errors, by code."
+    )
+    error_body: Annotated[dict[str, Any], AS_TEMPLATE, BARE_HEADING_IS_EMPTY] = setting(
+        {},
+        "Members to set in the proxy's errors. `{code}`, `{detail}`, `{status}` and `{title}` "
+        "are filled in.",
+    )
+    cors: Cors | None = setting(None, "Lets pages on other origins read errors and replays.")
+    ask_unencoded: Boolean = setting(
+        True, "Ask the backend for an uncompressed answer. If false, `Accept-Encoding` is kept."
+    )
+    remember: Annotated[dict[RememberedName, StoredSelector], BARE_HEADING_IS_EMPTY] = setting(
+        {}, "Values kept with the record, for operators and for `probe`."
+    )
+    probe: Probe | None = setting(None, "The backend's status endpoint, to settle doubt.")
+    authorize: Authorize | None = setting(
+        None, "The backend's endpoint that says who is calling, for `auth:` and `auth_body:`."
+    )
+    jwt: Jwt | None = setting(None, "Verifies the caller's token, for `jwt:` selectors.")
+
+    @field_validator("error_body")
+    @classmethod
+    def _has_known_placeholders(cls, members: dict[str, Any]) -> dict[str, Any]:
+        known = [f"{{{name}}}" for name in ERROR_PLACEHOLDERS]
+        for name in names_in(members):
+            if name not in ERROR_PLACEHOLDERS:
+                hint = did_you_mean(f"{{{name}}}", known)
+                raise ValueError(f"expected no placeholder but {one_of(known)}{hint}")
+        return members
+
+
+class RouteFields(RuleFields):
+    name: Label | None = setting(None, "The label in metrics and logs. If absent, the path.")
+    path: RoutePath = setting(
+        ...,
+        "`{name}` and `*` match one segment, a final `**` any rest. Text may stand beside a "
+        "name: `{id}:capture`.",
+    )
+    lookup: LookupPath | None = setting(
+        None, "A path with `{key}`. A GET on it tells a caller what became of its key."
+    )
+
+
+class Rule(RouteFields):
+    """A route with every field resolved from the layers of the file, ready to apply."""
+
+    name: str = ""
+    is_fallback: bool = False  # the route `unmatched`
+    place: str = ""  # the file and line of the route, for messages
+
+    # Rules are keys in caches and tables, where comparing every field would be slow.
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def with_changes(self, **changes: Any) -> Self:
+        """Unlike `model_copy`, this does not carry the cached properties over."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**fields | changes)
+
+    @cached_property
+    def policy(self) -> RecordPolicy:
+        return RecordPolicy(self.compare, self.ignore, self.ttl, self.deadline, self.on_doubt)
+
+    @cached_property
+    def key_scheme(self) -> KeyScheme:
+        return KeyScheme(**{name: getattr(self, name) for name in LookUpFields.model_fields})
+
+    @cached_property
+    def schemes(self) -> tuple[KeyScheme, ...]:
+        """Its own, and that of `also_look_up` if this leads anywhere else."""
+        own, fields = self.key_scheme, self.also_look_up
+        if fields is None:
+            return (own,)
+        other = replace(own, **{name: getattr(fields, name) for name in fields.model_fields_set})
+        if self.is_fallback:
+            other = replace(other, key=fallback_keys(other.key), format="any")
+        is_another = other.key and other.stored(self.path) != own.stored(self.path)
+        return (own, other) if is_another else (own,)
+
+    @cached_property
+    def stored_schemes(self) -> tuple[str, ...]:
+        return tuple(each.stored(self.path) for each in self.schemes)
+
+    @cached_property
+    def scheme_marks(self) -> tuple[str, ...]:
+        return tuple(map(mark_of, self.stored_schemes))
+
+    @cached_property
+    def scheme_mark(self) -> str:
+        return self.scheme_marks[0]
+
+    def lacks_for(self, scheme: KeyScheme) -> str | None:
+        """The field that this rule would need in order to work out a scheme's ids, if any."""
+        for selector in scheme.vouched_selectors:
+            if selector.source == "jwt" and self.jwt is None:
+                return "jwt"
+            if selector.source != "jwt" and self.authorize is None:
+                return "authorize"
+        return None
+
+    @cached_property
+    def scope_selectors(self) -> frozenset[Selector]:
+        """All that divides records, under either keying."""
+        return frozenset(each for scheme in self.schemes for each in scheme.scope_parts.values())
+
+    @cached_property
+    def body_fields(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._selectors if each.source == "body")
+
+    @cached_property
+    def vouched_selectors(self) -> tuple[Selector, ...]:
+        return tuple(each for each in self._selectors if each.source in VOUCHED)
+
+    @cached_property
+    def tenant_selectors(self) -> tuple[Selector, ...]:
+        """What tells callers apart by the head alone, before anything is read or verified."""
+        scope = self.key_scheme.scope
+        in_head = [each for each in scope if each.source not in ("body", *VOUCHED)]
+        if any(each.source in VOUCHED for each in scope):
+            in_head += [self.jwt.source] if self.jwt else _CREDENTIALS
+        return tuple(in_head)
+
+    @cached_property
+    def remembered_from(self) -> dict[str, str]:
+        return {name: spelled(each, self.path) for name, each in self.remember.items()}
+
+    @cached_property
+    def _selectors(self) -> list[Selector]:
+        return sorted({*self.key_scheme.selectors, *self.remember.values()})
+
+
+def fallback_keys(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
+    """Those that `unmatched` may read: it must not guard a request that merely has an id."""
+    return tuple(
+        each for each in selectors if each.source == "header" and each != _ON_EVERY_REQUEST
+    )

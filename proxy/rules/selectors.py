@@ -1,0 +1,79 @@
+"""Selectors name a value in a request: `header:Idempotency-Key`, `body:order.id`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+from multidict import MultiMapping
+
+from proxy.bodies.forms import parse_form
+from proxy.messages import HEADER_NAME
+
+VOUCHED = ("auth", "auth_body", "jwt")  # what `authorize` or a token's issuer says of the caller
+SOURCES = ("header", "query", "cookie", "path", "body", *VOUCHED)
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Selector:
+    source: str
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError, saying what was expected."""
+        source, colon, name = text.partition(":")
+        source, name = source.strip().lower(), name.strip()
+        if not colon or source not in SOURCES or not name:
+            example = f"header:{text}" if HEADER_NAME.fullmatch(text) else "header:Idempotency-Key"
+            starts = ", ".join(f"{each}:" for each in SOURCES)
+            raise ValueError(f"expected a selector such as {example} (one of {starts})")
+        if source in ("header", "auth"):
+            if not HEADER_NAME.fullmatch(name):
+                raise ValueError(f"expected a header name after {source}:")
+            name = name.lower()
+        if source in ("body", "auth_body", "jwt") and "" in name.split("."):
+            raise ValueError(f"expected member names between the dots, as in {source}:order.id")
+        return cls(source, name)
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.name}"
+
+
+WHOLE_PATH = Selector("path", "**")  # any route has it, spelled as it is matched
+
+Vouched = Mapping[Selector, Sequence[str]]
+
+_NONE: Mapping[Any, Sequence[str]] = MappingProxyType({})
+
+
+class Sources(NamedTuple):
+    """What selectors read. Bytes that are not UTF-8 stand in the text as lone surrogates."""
+
+    headers: MultiMapping[str]
+    query: str
+    path: Mapping[str, str]
+    body: Mapping[str, Sequence[str]] = _NONE
+    vouched: Vouched = _NONE
+
+    def values(self, selector: Selector) -> Sequence[str]:
+        """Every value that is not empty, in the order sent."""
+        found: Sequence[str]
+        if selector.source == "header":
+            found = self.headers.getall(selector.name, ())  # the parser has trimmed them
+        else:
+            found = self._beyond_headers(selector)
+        return [value for value in found if value] if "" in found else found
+
+    def _beyond_headers(self, selector: Selector) -> Sequence[str]:
+        source, name = selector.source, selector.name
+        if source in VOUCHED:
+            return self.vouched.get(selector, ())
+        if source == "body":
+            return self.body.get(name, ())
+        if source == "path":
+            return (self.path.get(name, ""),)
+        if source == "query":
+            return [value or "" for each, value in parse_form(self.query) if each == name]
+        pairs = (c.partition("=") for c in ";".join(self.headers.getall("cookie", ())).split(";"))
+        return [value.strip(" \t") for each, _, value in pairs if each.strip(" \t") == name]

@@ -1,0 +1,278 @@
+"""Reading a claim by its path. A name may itself hold dots: `https://shop.example/org.id`.
+
+An issuer's keys: read from a URL, a file or a secret, and kept fresh.
+
+From a request's headers to the claims of its token, if that token is good.
+"""
+
+import asyncio
+import json
+import math
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jwt
+from jwt import PyJWK
+from jwt.utils import base64url_encode
+from multidict import MultiMapping
+
+from proxy.bodies.json_paths import member, texts_at
+from proxy.errors import NoResponse, Problem
+from proxy.messages import Fetch, OutboundRequest
+from proxy.rules.sections import Jwt
+from proxy.rules.selectors import Sources
+from proxy.telemetry import metrics
+from proxy.telemetry.logs import describe, log
+
+
+def claim(claims: Any, path: str) -> Any:
+    """None if there is no such claim. At each level, the longest name that is there counts."""
+    name = path
+    while isinstance(claims, Mapping) and name not in claims and "." in name:
+        name = name.rpartition(".")[0]
+    if not isinstance(claims, Mapping):
+        name = path.partition(".")[0]
+    value = member(claims, [name])
+    return value if name == path or value is None else claim(value, path[len(name) + 1 :])
+
+
+def claim_texts(claims: Any, path: str) -> list[str]:
+    """A claim as a selector's value. An object or a list is none."""
+    return texts_at([claim(claims, path)], "0")
+
+
+REFRESH_S = 300
+PAUSE_S = 10  # between readings, however many strangers' tokens come
+PAUSE_WITH_NO_KEYS_S = 2  # every payment is refused meanwhile
+MAX_KEYS = 1000
+MAX_BYTES = 1024 * 1024
+
+_ACCEPT = [(b"Accept", b"application/json"), (b"User-Agent", b"idempotency-proxy")]
+_PRIVATE_MEMBERS = ("d", "p", "q", "dp", "dq", "qi", "oth")
+
+Keys = tuple[PyJWK, ...]
+
+
+class KeySet:
+    """The keys at hand. They outlast an outage of their source."""
+
+    def __init__(self, check: Jwt, fetch: Fetch, clock: Callable[[], float]) -> None:
+        self._check, self._fetch, self._clock = check, fetch, clock
+        self.keys: Keys = ()  # the same object for as long as the source says the same
+        self._listed: list[Any] | None = None
+        self._read_at: float | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def refresh(self) -> None:
+        """Reads the source, unless that was just done. Callers at one time share a reading."""
+        pause_s = PAUSE_S if self.keys else PAUSE_WITH_NO_KEYS_S
+        if self._read_at is None or not 0 <= self._clock() - self._read_at < pause_s:
+            self._begin_reading()
+        if self._reading:
+            await asyncio.wait([self._reading])  # a caller who leaves does not cancel it
+
+    def close(self) -> None:
+        for pending in (self._timer, self._reading):
+            if pending:
+                pending.cancel()
+
+    def _begin_reading(self) -> None:
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read())
+
+    async def _read(self) -> None:
+        try:
+            listed = await read_listed(self._check, self._fetch)
+            if listed != self._listed:
+                self.keys = await asyncio.to_thread(usable_keys, listed, self._check)
+                self._listed = listed
+            cause = None if self.keys else "it has no key that can verify a signature"
+        except Exception as error:  # whatever it was, there must be a next reading
+            cause = str(error) if isinstance(error, NoResponse) else describe(error)
+        self._read_at, self._reading = self._clock(), None
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(REFRESH_S, self._begin_reading)
+        if cause:
+            log.warning("cannot read the JWKS", cause=cause, keys_at_hand=len(self.keys))
+        if self._check.secret is None:
+            metrics.JWKS_FETCHES.labels("failed" if cause else "ok").inc()
+
+
+async def read_listed(check: Jwt, fetch: Fetch) -> list[Any]:
+    """The set's `keys`, usable or not. Raises Unanswered."""
+    if check.secret is not None:
+        secret = check.secret.encode(errors="surrogateescape")
+        return [{"kty": "oct", "alg": "HS256", "k": base64url_encode(secret).decode()}]
+    if check.jwks_file is not None:
+        content = await asyncio.to_thread(_content_of, check.jwks_file)
+    else:
+        question = OutboundRequest(
+            "GET", "", _ACCEPT, url=check.jwks_url, max_answer_bytes=MAX_BYTES
+        )
+        response = await fetch(question)
+        if response.status != 200:
+            raise NoResponse(f"it answered {response.status}")
+        content = response.body
+    with suppress(ValueError, RecursionError):
+        document = json.loads(content)
+        if isinstance(document, dict) and isinstance(listed := document.get("keys"), list):
+            return listed[:MAX_KEYS]
+    raise NoResponse('it is not a JSON Web Key Set, which is JSON of the form {"keys": [...]}')
+
+
+def usable_keys(listed: list[Any], check: Jwt) -> Keys:
+    """Each is bound to one algorithm. Anyone can read a URL, so a secret there proves nothing."""
+    return tuple(key for key in _parsed(listed) if key.key_type != "oct" or not check.jwks_url)
+
+
+def _parsed(listed: list[Any]) -> Iterator[PyJWK]:
+    for each in listed:
+        with suppress(Exception):  # a key of an odd kind must not cost us the others
+            if each.get("use", "sig") == "sig" and "verify" in each.get("key_ops", ["verify"]):
+                yield PyJWK({name: each[name] for name in each if name not in _PRIVATE_MEMBERS})
+
+
+def _content_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise NoResponse(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise NoResponse(f"{path} is over {MAX_BYTES / 2**20:g} MiB")
+    return content
+
+
+CACHED_BYTES = 4 * 1024 * 1024  # of tokens; their claims take a few times as much
+_MOST_KEYS_TRIED = 8  # for a token that names none
+_EARLY_S = 5  # an issuer's clock may be ahead, and a token is used as soon as it is made
+
+# It would break into the log's lines. `doctor` says it instead.
+warnings.filterwarnings("ignore", category=jwt.warnings.InsecureKeyLengthWarning)
+
+
+class _Verified(NamedTuple):
+    claims: Mapping[str, Any]
+    expires_at: float
+    key_set: KeySet
+    keys: Keys  # as they were then
+
+
+class Verifier:
+    def __init__(self, fetch: Fetch, clock: Callable[[], float] = time.time) -> None:
+        self._fetch, self._clock = fetch, clock
+        self._key_sets: dict[Jwt, KeySet] = {}  # by source
+        self._verified: OrderedDict[tuple[Jwt, str], _Verified] = OrderedDict()
+        self._cached_bytes = 0
+        self._logged: set[str] = set()
+
+    def apply(self, checks: Iterable[Jwt]) -> None:
+        """After a reload: files are read again, and sources that are not named are let go."""
+        kept = {_source_of(check) for check in checks if check.jwks_url}
+        for source in self._key_sets.keys() - kept:
+            self._key_sets.pop(source).close()
+        self._verified.clear()
+        self._cached_bytes = 0
+        self._logged.clear()
+
+    async def claims(self, check: Jwt, headers: MultiMapping[str]) -> Mapping[str, Any]:
+        """Raises Problem: `token_invalid`, or `authorizer_unavailable` with no keys at hand."""
+        tokens = {_bare(value) for value in Sources(headers, "", {}).values(check.source)}
+        if len(tokens) != 1:  # of two, the backend might believe the other
+            raise self.refusal(f"{'two tokens' if tokens else 'no token'} in {check.source}")
+        token = tokens.pop()
+        known = self._verified.get((check, token))
+        if known is None or known.keys is not known.key_set.keys:
+            known = await self._verify(check, token)
+        if known.expires_at <= self._clock():
+            raise self.refusal("ExpiredSignatureError")
+        return known.claims
+
+    def refusal(self, cause: str) -> Problem:
+        """The caller is not told why; the log is, once for each cause, which quotes no token."""
+        if cause not in self._logged:
+            self._logged.add(cause)
+            log.warning("a token was refused", cause=cause)
+        return Problem("token_invalid")
+
+    async def _verify(self, check: Jwt, token: str) -> _Verified:
+        try:
+            head = jwt.get_unverified_header(token)
+            key_set = self._key_set_of(check)
+            keys = key_set.keys
+            if (claims := _decode(check, token, head, keys)) is None:
+                await key_set.refresh()
+                while key_set is not self._key_set_of(check):  # a reload came between
+                    key_set = self._key_set_of(check)
+                    await key_set.refresh()
+                if not key_set.keys:
+                    raise Problem("authorizer_unavailable")
+                if key_set.keys is not keys:
+                    keys = key_set.keys
+                    claims = _decode(check, token, head, keys)
+            if claims is None:
+                raise self.refusal("no key of the issuer has signed it")
+            verified = _Verified(claims, float(claims.get("exp", math.inf)), key_set, keys)
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
+            raise self.refusal(type(error).__name__) from None
+        self._keep(check, token, verified)
+        return verified
+
+    def _key_set_of(self, check: Jwt) -> KeySet:
+        if (source := _source_of(check)) not in self._key_sets:
+            self._key_sets[source] = KeySet(source, self._fetch, self._clock)
+        return self._key_sets[source]
+
+    def _keep(self, check: Jwt, token: str, verified: _Verified) -> None:
+        if (check, token) not in self._verified:
+            self._cached_bytes += len(token)
+        self._verified[check, token] = verified
+        while self._cached_bytes > CACHED_BYTES:
+            (_, oldest), _ = self._verified.popitem(last=False)
+            self._cached_bytes -= len(oldest)
+
+
+def _source_of(check: Jwt) -> Jwt:
+    return check.model_copy(update={"issuer": None, "audience": (), "source": None})
+
+
+def _bare(value: str) -> str:
+    value = value.strip('"')  # a cookie with a space in it is quoted
+    return value[7:].lstrip() if value[:7].lower() == "bearer " else value
+
+
+def _decode(check: Jwt, token: str, head: Mapping[str, Any], keys: Keys) -> dict[str, Any] | None:
+    """None if none of the keys signed it. Raises PyJWTError if it is bad in another way."""
+    kid = head.get("kid")
+    fitting = [
+        key
+        for key in keys
+        if key.algorithm_name == head.get("alg") and (kid is None or key.key_id in (kid, None))
+    ]
+    for key in fitting[:_MOST_KEYS_TRIED]:
+        try:
+            return jwt.decode(
+                token,
+                key,
+                [key.algorithm_name],
+                audience=check.audience or None,
+                issuer=check.issuer,
+                leeway=_EARLY_S,
+                # Issuers put numbers in `sub` and `jti`, and `iat` promises nothing.
+                options={
+                    "verify_aud": bool(check.audience),
+                    "verify_iat": False,
+                    "verify_sub": False,
+                    "verify_jti": False,
+                },
+            )
+        except jwt.InvalidSignatureError:
+            continue
+    return None

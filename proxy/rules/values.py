@@ -1,0 +1,227 @@
+"""The kinds of value in a rule: paths, selectors, statuses and JSON."""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator
+
+from proxy.fields.scalars import (
+    Many,
+    Text,
+    at_least_one,
+    chosen,
+    did_you_mean,
+    from_variable,
+    parsed,
+)
+from proxy.rules.paths import PathPattern
+from proxy.rules.problems import PROBLEMS
+from proxy.rules.selectors import SOURCES, VOUCHED, WHOLE_PATH, Selector
+from proxy.templates import PLACEHOLDER
+
+T = TypeVar("T")
+
+BUILT_IN_PLACEHOLDERS = ("key", "attempt")
+SERVER_ERRORS = "server_errors"
+
+# Closed, because a misspelt method would leave its route unguarded.
+_METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS")
+_RARE_METHODS = {"COPY", "LINK", "LOCK", "MERGE", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "PURGE"}
+_RARE_METHODS |= {"QUERY", "REPORT", "SEARCH", "TRACE", "UNLINK", "UNLOCK"}
+_CREDENTIALS = (
+    "authorization",
+    "proxy-authorization",
+    "cookie",
+    "set-cookie",
+    "x-api-key",
+    "api-key",
+)
+
+
+class StatusSet(frozenset[int]):
+    """A list such as `[2xx, 402, server_errors]`. It holds those named by number or by class."""
+
+    entries: tuple[range | str, ...] = ()
+
+    @classmethod
+    def of(cls, entries: tuple[range | str, ...]) -> Self:
+        statuses = cls(chain(*(each for each in entries if isinstance(each, range))))
+        statuses.entries = entries
+        return statuses
+
+    @property
+    def has_server_errors(self) -> bool:
+        return SERVER_ERRORS in self.entries
+
+    def spelled(self) -> list[str]:
+        """As a file would have it, in order, with each whole class as one entry."""
+        texts = []
+        for hundreds, group in groupby(sorted(self), lambda status: status // 100):
+            members = [str(status) for status in group]
+            texts += [f"{hundreds}xx"] if len(members) == 100 else members
+        return texts + [SERVER_ERRORS] * self.has_server_errors
+
+
+def _unquoting(parse: Callable[[str], T], text: str, expected: str) -> T:
+    """For a parser whose message quotes its input, which a variable's value must never be."""
+    try:
+        return parse(text)
+    except ValueError:
+        if from_variable(text):
+            raise ValueError(f"expected {expected}") from None
+        raise
+
+
+def _pattern(text: str) -> PathPattern:
+    _unquoting(PathPattern.parse, text, "a path pattern such as /payment/{id}/refund")
+    if not text.isprintable():
+        raise ValueError("expected a path with no invisible characters")
+    # As plain text these would match nothing, and leave the route unguarded.
+    if re.search(r"[\\^|(\[]|,/|[,$]$", text):
+        raise ValueError(
+            "expected one path, not a list or a regular expression; "
+            "use {name}, * or a final **, and percent-encode a literal bracket"
+        )
+    return PathPattern.parse(str(text))
+
+
+def _lookup(text: str) -> PathPattern:
+    pattern = _pattern(text)
+    if "key" not in dict(pattern.names) or pattern.open_ended:
+        raise ValueError("expected a path with {key} and no **, such as /payments/by-key/{key}")
+    return pattern
+
+
+def _selector(text: str) -> Selector:
+    if re.search(rf",\s*({'|'.join(SOURCES)}):", text):
+        raise ValueError("expected one selector; put several in [ ]")
+    source, colon, _ = text.partition(":")
+    if colon and source.strip().lower() not in SOURCES:
+        chosen(f"{source}:", [f"{each}:" for each in SOURCES])
+    selector = _unquoting(Selector.parse, text, "a selector such as header:Idempotency-Key")
+    if selector.source == "body" and selector.name.startswith("$."):
+        raise ValueError("expected member names with no $. before them, as in body:order.id")
+    return selector
+
+
+def _stored_selector(text: str) -> Selector:
+    selector = _selector(text)
+    if selector.source in ("header", "auth") and selector.name in _CREDENTIALS:
+        raise ValueError("expected no credential here, since the value is stored and shown")
+    return selector
+
+
+def _key_selector(text: str) -> Selector:
+    if (selector := _stored_selector(text)) == WHOLE_PATH:
+        raise ValueError("expected one {name} of the path; path:** is for scope and namespace")
+    if selector.source in VOUCHED:
+        hint = f"{selector.source}: names a caller, not an operation"
+        raise ValueError(f"expected a part of the request; {hint}")
+    return selector
+
+
+def _method(text: str) -> str:
+    if "," in text:
+        raise ValueError("expected one method; put several in [ ]")
+    return text.upper() if text.upper() in _RARE_METHODS else chosen(text, _METHODS)
+
+
+def _statuses(text: str) -> range:
+    if not (found := re.fullmatch(r"([2-5])(xx|[0-9]{2})", text.strip().lower())):
+        raise ValueError("expected a status from 200 to 599, or a class such as 2xx")
+    if found[2] == "xx":
+        return range(int(found[1]) * 100, int(found[1]) * 100 + 100)
+    return range(int(text), int(text) + 1)
+
+
+def _doubt_statuses(text: str) -> range | str:
+    if text.strip().lower() == SERVER_ERRORS:
+        return SERVER_ERRORS
+    try:
+        return _statuses(text)
+    except ValueError:
+        hint = did_you_mean(text, [SERVER_ERRORS])
+        expected = f"a status from 200 to 599, a class such as 5xx, or {SERVER_ERRORS}"
+        raise ValueError(f"expected {expected}{hint}") from None
+
+
+def _member_path(text: str) -> str:
+    if "" in text.strip().split(".") or text.startswith(("body:", "$.")):
+        raise ValueError("expected member names alone, joined by dots, such as meta.sent_at")
+    return text.strip()
+
+
+def _remembered_name(text: str) -> str:
+    if not PLACEHOLDER.fullmatch(f"{{{text}}}") or text in BUILT_IN_PLACEHOLDERS:
+        raise ValueError("expected a name of letters, digits, _ and -, other than key and attempt")
+    return str(text)
+
+
+def _error_code(text: str) -> str:
+    if text not in PROBLEMS:
+        hint = did_you_mean(text, PROBLEMS) or f": {', '.join(PROBLEMS)}"
+        raise ValueError(f"expected one of the proxy's error codes{hint}")
+    return str(text)
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _json_value(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_json_value(item) for item in value]
+    if not isinstance(value, Text):
+        return value
+    if value.kind == "bool":
+        return value.lower() == "true"
+    if value.kind not in ("int", "float"):
+        return str(value)
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?", value):
+        number = json.loads(value)
+        if Decimal(repr(number)) == Decimal(value):
+            return number
+    raise ValueError("expected JSON values, but a number here has no exact JSON form; quote it")
+
+
+def _quoted_placeholders(value: Any) -> Any:
+    """To YAML, a bare {name} is a mapping with one empty member."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        raise ValueError('expected quotes around a placeholder, as in "{name}"')
+    return _json_template(value)
+
+
+def _json_template(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _quoted_placeholders(each)
+    return value
+
+
+AS_JSON = BeforeValidator(_json_value)
+AS_TEMPLATE = BeforeValidator(lambda value: _json_value(_json_template(value)))
+
+RoutePath = Annotated[PathPattern, parsed(_pattern, "path pattern")]
+LookupPath = Annotated[PathPattern, parsed(_lookup, "path pattern")]
+AnySelector = Annotated[Selector, parsed(_selector, "selector")]
+StoredSelector = Annotated[Selector, parsed(_stored_selector, "selector")]
+KeySelectors = Annotated[
+    Many[Annotated[Selector, parsed(_key_selector, "selector")]], AfterValidator(at_least_one)
+]
+_Method = Annotated[str, parsed(_method, "method", examples=list(_METHODS))]
+_STATUS_TYPES = ["integer", "string"]
+_Status = Annotated[range, parsed(_statuses, "status or class", type=_STATUS_TYPES)]
+_DoubtStatus = Annotated[Any, parsed(_doubt_statuses, "status or class", type=_STATUS_TYPES)]
+if TYPE_CHECKING:  # These are written as lists and kept as sets, which mypy cannot follow.
+    Methods = frozenset[str]
+    Statuses = StatusSet
+    DoubtStatuses = StatusSet
+else:
+    Methods = Annotated[Many[_Method], AfterValidator(at_least_one), AfterValidator(frozenset)]
+    Statuses = Annotated[Many[_Status], AfterValidator(StatusSet.of)]
+    DoubtStatuses = Annotated[Many[_DoubtStatus], AfterValidator(StatusSet.of)]
+MemberPath = Annotated[str, parsed(_member_path, "member path", type=["string", "integer"])]
+RememberedName = Annotated[str, parsed(_remembered_name, "name")]
+ErrorCode = Annotated[str, parsed(_error_code, "error code")]

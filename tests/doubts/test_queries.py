@@ -1,0 +1,86 @@
+"""What a probe asks, and when it may not ask or may not believe "not found"."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from proxy.config import load
+from proxy.doubts.probes.queries import Unaskable, inquiry_for, query, question
+from proxy.rules.probe import Probe
+from proxy.rules.remembered import stored_origin
+from proxy.rules.selectors import Selector
+from proxy.store.doubts import Subject
+
+RULE = (
+    load(None, needs_upstream=False)
+    .rules[0]
+    .with_changes(remember={"order": Selector("body", "reference")})
+)
+IN_HEADER = Probe(path="/{key}", headers={"Order": "{order}"})
+
+
+def subject(order="A-1", *, spellings=(), rule=RULE, **fields):
+    origin = stored_origin(rule, "shop.example", spellings)
+    record = Subject(b"id", "attempt", 1, "k", "POST", "/payments", {"order": order}, origin)
+    return replace(record, **fields)
+
+
+def asked(probe, record):
+    inquiry = inquiry_for(RULE, probe, record)
+    return [question(probe, inquiry, values) for values in inquiry.values]
+
+
+def test_a_value_stays_text_wherever_it_is_put():
+    order = 'a/b?"c" {key}'
+    headers = {"Order": "{order} {unknown}"}
+    probe = Probe(
+        path="/{order}", headers=headers, method="POST", body={"by": ["{order}"]}, host="payment"
+    )
+    [sent] = asked(probe, subject(order))
+    assert sent.target == "/a%2Fb%3F%22c%22%20%7Bkey%7D"
+    assert json.loads(sent.body) == {"by": [order]}
+    assert dict(sent.headers) == {
+        b"Host": b"shop.example",
+        b"Order": f"{order} {{unknown}}".encode(),
+        b"Content-Type": b"application/json",
+    }
+    sql = "SELECT '{a}' WHERE {order} IN (x, {order})"
+    assert query(sql, {"order": order}) == (sql.replace("{order}", "($1::text)"), [order])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        subject("a\r\nX: y"),
+        subject(" padded"),
+        subject(remembered={}),
+        subject(remembered=None),
+        subject(origin="{"),
+        subject(rule=RULE.with_changes(remember={"order": Selector("body", "id")})),
+    ],
+)
+def test_nothing_is_asked_without_the_value_that_is_meant(record):
+    with pytest.raises(Unaskable):
+        asked(IN_HEADER, record)
+
+
+def test_a_key_is_asked_by_each_spelling():
+    new = subject(spellings=("K", '"k"'))
+    assert [each.target for each in asked(IN_HEADER, new)] == ["/K", "/%22k%22", "/k"]
+    of_release_1 = subject(origin=None, remembered={"order": "A-1", "key": "K"})
+    assert [each.target for each in asked(IN_HEADER, of_release_1)] == ["/K", "/k"]
+    assert len(asked(Probe(path="/{order}"), new)) == 1
+
+
+@pytest.mark.parametrize(
+    ("probe", "record", "has_caveat"),
+    [
+        (IN_HEADER, subject(attempts=2), False),
+        (IN_HEADER, subject("é"), True),
+        (IN_HEADER, subject(spellings=("K" * 2000,)), True),
+        (Probe(path="/", method="POST", body={"id": "{attempt}"}), subject(attempts=2), True),
+    ],
+)
+def test_when_not_found_proves_nothing(probe, record, has_caveat):
+    assert bool(inquiry_for(RULE, probe, record).caveat) == has_caveat

@@ -1,0 +1,227 @@
+"""The token verifier, with an issuer on a real socket and a clock that the test moves."""
+
+import asyncio
+import base64
+import hmac
+import json
+import time
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from multidict import CIMultiDict
+
+from proxy.errors import Problem
+from proxy.http.outbound import OutboundClient
+from proxy.rules import tokens
+from proxy.rules.sections import Jwt
+from proxy.rules.selectors import Selector
+from proxy.rules.tokens import Verifier, claim, claim_texts
+from tests.rig import Gate, answer, eventually, reset
+from tests.rules.issuer import KEYS, jwk, jwks, token
+
+INVALID, UNAVAILABLE = "token_invalid", "authorizer_unavailable"
+SECRET = "s" * 32
+
+
+class Desk:
+    def __init__(self, backend, fetch):
+        self.backend, self.ahead_s = backend, 0
+        self.verifier = Verifier(fetch, lambda: time.time() + self.ahead_s)
+        self.check = Jwt(jwks_url=f"{backend.url}/keys")
+        self.publish("one")
+
+    def publish(self, *listed):
+        self.backend.on("/keys", answer(200, jwks(*listed)))
+
+    @property
+    def fetches(self):
+        return len(self.backend.ledger)
+
+    async def who(self, *tokens, header="Authorization", **changes):
+        headers = CIMultiDict((header, each) for each in tokens)
+        try:
+            return (await self.verifier.claims(self.check.model_copy(update=changes), headers))[
+                "sub"
+            ]
+        except Problem as problem:
+            return problem.code
+
+
+@pytest.fixture
+async def desk(backend):
+    questions = OutboundClient()
+    desk = Desk(backend, questions.fetch)
+    yield desk
+    desk.verifier.apply([])
+    questions.close()
+
+
+def b64(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def unsigned(head):
+    return f"{b64(json.dumps(head).encode())}.{b64(json.dumps({'sub': 'shop-a'}).encode())}"
+
+
+async def test_tokens_as_issuers_make_them_and_clients_send_them(desk):
+    desk.publish("one", "two", "three", "four")
+    now, good = time.time(), token()
+    for each in (
+        token("two"),
+        token("three"),
+        token("four", kid=None),
+        token(exp=None, aud="anyone", jti=7, iat=now + 600, nbf=now + 2),
+        f"Bearer {good}",
+        f"bearer  {good}",
+    ):
+        assert await desk.who(each) == "shop-a"
+    assert await desk.who(token(sub=7)) == 7
+    assert await desk.who(good, f"Bearer {good}") == "shop-a"
+    strict = {"issuer": "https://id", "audience": ("a", "b")}
+    assert await desk.who(token(iss="https://id", aud=["b", "c"]), **strict) == "shop-a"
+    cookie = {"header": "Cookie", "source": Selector("cookie", "jwt")}
+    assert await desk.who(f'a=1; jwt="Bearer {good}"', **cookie) == "shop-a"
+    assert await desk.who(f"jwt={good}; jwt={token(sub='b')}", **cookie) == INVALID
+    assert desk.fetches == 1
+
+
+async def test_bad_tokens_are_invalid(desk):
+    now, good = time.time(), token()
+    public = (
+        KEYS["one"][1].public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    )
+    confused = unsigned({"alg": "HS256", "kid": "one"})
+    for bad in (
+        token(exp=now - 1),
+        token(exp="soon"),
+        token(exp=float("nan")),
+        token(exp=10**400),
+        token(nbf=now + 600),
+        token("two", kid="one"),
+        token(kid="other"),
+        jwt.encode({"sub": "a"}, KEYS["one"][1], "RS512", {"kid": "one"}),
+        f"{confused}.{b64(hmac.digest(public, confused.encode(), 'sha256'))}",
+        unsigned({"alg": "none"}) + ".",
+        unsigned({"alg": ["RS256"], "kid": ["one"]}) + ".",
+        f"{b64(b'[' * 5000)}.e30.",
+        f"{good.rpartition('.')[0]}.{token(sub='b').rpartition('.')[2]}",
+        f"Basic {good}",
+        "Bearer \udcff.é.",
+        "",
+    ):
+        assert await desk.who(bad) == INVALID, bad
+    assert await desk.who() == await desk.who(good, token(sub="b")) == INVALID
+    assert await desk.who(good) == "shop-a"
+    for stricter in ({"issuer": "https://id"}, {"audience": ("payments",)}):
+        assert await desk.who(good, **stricter) == INVALID  # although it is in the cache
+        assert await desk.who(token(iss="https", aud="pay"), **stricter) == INVALID
+
+
+async def test_a_cached_token_ends_with_its_time_or_its_key(desk, monkeypatch):
+    monkeypatch.setattr(tokens, "REFRESH_S", 0.01)
+    brief, long = token(exp=time.time() + 600), token()
+    assert await desk.who(brief) == await desk.who(long) == "shop-a"
+    desk.ahead_s = 601
+    assert (await desk.who(brief), await desk.who(long)) == (INVALID, "shop-a")
+
+    gate = Gate()
+    desk.backend.on("/keys", gate)
+    await gate.reached()  # with no request to cause it
+    assert await desk.who(token(sub="meanwhile")) == "meanwhile"
+    desk.publish("two")
+    gate.open()
+
+    async def is_withdrawn():
+        return await desk.who(long) == INVALID
+
+    await eventually(is_withdrawn)
+
+
+async def test_the_cache_spares_the_signature_and_is_bounded(desk, monkeypatch):
+    desk.publish("two")
+    first, *others = (token("two", sub=str(number)) for number in range(4))
+    monkeypatch.setattr(tokens, "CACHED_BYTES", int(len(first) * 2.5))
+    decoded, decode = [], jwt.decode
+    monkeypatch.setattr(jwt, "decode", lambda *a, **k: decoded.append(a[0]) or decode(*a, **k))
+    for each in (first, first, *others, others[-1], first):
+        await desk.who(each)
+    assert decoded == [first, *others, first]
+
+
+async def test_an_unknown_key_is_fetched_once_in_ten_seconds_for_all(desk):
+    assert set(await asyncio.gather(*(desk.who(token()) for _ in range(5)))) == {"shop-a"}
+    desk.publish("one", "two")
+    assert (await desk.who(token("two")), desk.fetches) == (INVALID, 1)
+    desk.ahead_s = 10
+    leaving, *staying = (asyncio.create_task(desk.who(token("two"))) for _ in range(5))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert (set(await asyncio.gather(*staying)), desk.fetches) == ({"shop-a"}, 2)
+
+
+async def test_a_failing_source_gives_no_keys_and_takes_none_away(desk):
+    failures = (
+        answer(500, jwks("two"), {"Connection": "close"}),
+        reset,  # on a kept connection, it would be asked again
+        answer(302, b"", {"Location": "/elsewhere"}),
+        answer(200, b"<html>"),
+        answer(200, b'{"keys": 1}'),
+        answer(200, b"[" * 100_000),
+        answer(200, jwks("two") + b" " * tokens.MAX_BYTES),
+    )
+    for expected in (UNAVAILABLE, "shop-a"):
+        for failure in failures:
+            desk.backend.on("/keys", failure)
+            desk.ahead_s += 10
+            before = desk.fetches
+            assert await desk.who(token("two")) in (INVALID, UNAVAILABLE)
+            desk.verifier.apply([desk.check])
+            assert (await desk.who(token()), desk.fetches) == (expected, before + 1)
+        desk.publish("one")
+        desk.ahead_s += 10
+        assert await desk.who(token()) == "shop-a"
+
+
+async def test_only_keys_for_signatures_count(desk):
+    shared = {"kty": "oct", "k": b64(SECRET.encode())}
+    useless = (
+        *(shared, None, {"kty": "new"}, {"kty": "RSA", "n": 1, "e": []}, jwk("one", alg="none")),
+        *(jwk("one", use="enc"), jwk("one", alg="RSA-OAEP"), jwk("one", key_ops=["encrypt"])),
+    )
+    desk.publish(*useless)
+    assert await desk.who(token()) == UNAVAILABLE
+    desk.publish(*useless, "two")
+    desk.ahead_s = 10
+    assert await desk.who(token("two")) == "shop-a"
+    assert await desk.who(token()) == await desk.who(jwt.encode({"sub": "a"}, SECRET)) == INVALID
+
+
+async def test_a_secret_and_a_file(desk, tmp_path):
+    desk.check = Jwt(secret=SECRET)
+    assert await desk.who(jwt.encode({"sub": "a"}, SECRET, headers={"kid": "any"})) == "a"
+    assert await desk.who(jwt.encode({"sub": "a"}, "t" * 32)) == await desk.who(token()) == INVALID
+
+    desk.check = desk.check.model_copy(
+        update={"secret": None, "jwks_file": tmp_path / "tokens.json"}
+    )
+    old, new = token(), token("two")
+    assert await desk.who(old) == UNAVAILABLE
+    private = jwt.get_algorithm_by_name("ES256").to_jwk(KEYS["two"][1], True)
+    for content, expected in (
+        (b"\xef\xbb\xbf" + jwks("one"), ["shop-a", INVALID]),
+        (jwks(private), [INVALID, "shop-a"]),
+    ):
+        desk.check.jwks_file.write_bytes(content)
+        desk.verifier.apply([desk.check])
+        assert [await desk.who(old), await desk.who(new)] == expected
+
+
+def test_a_claims_name_may_hold_dots():
+    claims = {"https://shop.example/org": {"id": 7, "a.b": [True]}, "org": {"id": "x"}, "no": ""}
+    assert claim_texts(claims, "https://shop.example/org.id") == ["7"]
+    assert claim_texts(claims, "https://shop.example/org.a.b.0") == ["true"]
+    assert claim(claims, "org") == {"id": "x"}
+    for path in ("org", "no", "org.id.more", "https://shop.example/other", "org.0"):
+        assert claim_texts(claims, path) == []
