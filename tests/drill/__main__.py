@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from tests.drill import drill, report
-from tests.rig import citus
+from tests.rig import citus, release
 
 _MIN_PAYMENTS_PER_FAULT = 100
 _OPEN_FILES = 10_000
@@ -38,7 +38,16 @@ def parse():
         parser.error(citus.MISSING)
     options.probes = not (options.no_probes or options.unprotected)
     options.settles = options.probes and not options.wrong_probe
+    options.release_2 = None if options.unprotected else _release_2()
     return options
+
+
+def _release_2():
+    try:
+        return release.command(2)
+    except release.NoHistory as error:
+        print(f"No proxy will run release 2: {error}")
+        return None
 
 
 async def main(options):

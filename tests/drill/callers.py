@@ -15,6 +15,7 @@ HABITS = {"retries": 75, "walks away": 15, "clicks twice": 7, "hangs up": 3}
 TOKEN_HABITS = {"refreshes its token": 10, "races two tokens": 5}
 _PLAIN_KEYS = 0.2  # the share of keys that are not UUIDs
 _SHOPS = 4
+_REFRESHED = "-refreshed"
 _HANGS_UP_AFTER_S = 0.05
 _TRIES_IN_DOUBT = 3  # without probes, a doubt ends only if its owner comes back
 _MAX_IDLE_CONNECTIONS = 100
@@ -51,7 +52,7 @@ class Callers:
         habits = HABITS if is_plain else HABITS | TOKEN_HABITS
         [habit] = chance.choices(list(habits), list(habits.values()))
         token = f"Bearer shop-{number % _SHOPS}"
-        tokens = (token, f"{token}-refreshed") if habit in TOKEN_HABITS else (token,)
+        tokens = (token, token + _REFRESHED) if habit in TOKEN_HABITS else (token,)
         self.payments.append(Payment(key, habit, tokens))
         return self.payments[-1]
 
@@ -111,9 +112,11 @@ class Callers:
     async def _post(self, via, key, token, timeout_s):
         connection = await self._connection(via)
         headers = {"Idempotency-Key": key, "Authorization": token, "X-Session": token, "X-Via": via}
+        headers["X-Shop"] = token.removeprefix("Bearer ").removesuffix(_REFRESHED)
         headers["X-Sent-At"] = str(time.monotonic())
+        body = {"amount": 1000, "currency": "EUR", "reference": key}
         try:
-            connection.send("POST", "/payments", headers, {"amount": 1000, "reference": key})
+            connection.send("POST", "/payments", headers, body)
             reply = await connection.reply(timeout=timeout_s)
         except BaseException:
             connection.writer.transport.abort()

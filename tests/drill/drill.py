@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tests.drill import doubts, faults, judge
-from tests.drill.stage import set_up
+from tests.drill.stage import RELEASE_2, set_up
 from tests.drill.timing import PATIENCE_S
 
 _MAX_OPEN_PAYMENTS = 1000  # so that an outage slows the callers down, as it would a shop
@@ -23,6 +23,8 @@ class Result:
     faults: list
     doubts: doubts.Doubts
     announced: int
+    scheme_changes: int
+    served_by_release_2: int
     violations: dict
     complaints: list[str]  # whatever else fails the drill
     logs: list[str]
@@ -146,6 +148,9 @@ class Drill:
             self.complaints.append(f"{late} successes came after their key was released")
         if self.options.wrong_probe and seen.audited["release"]:
             self.complaints.append("a probe that finds nothing freed a key")
+        served_by_release_2 = self._served_by_release_2()
+        if self.options.release_2 and not served_by_release_2:
+            self.complaints.append("release 2 served no payment")
         violations = judge.violations(
             payments,
             ledger,
@@ -168,10 +173,22 @@ class Drill:
             self.faults,
             seen,
             announced,
+            sum(node.scheme_changes for node in self.stage.nodes),
+            served_by_release_2,
             violations,
             self.complaints,
             logs,
             seconds,
+        )
+
+    def _served_by_release_2(self):
+        """How many payments it forwarded and answered with their receipt."""
+        proxy = self.stage.nodes[RELEASE_2].proxy
+        until = time.time() if proxy.is_release_2 else proxy.release_2_ended_at
+        return sum(
+            (answer.via, answer.outcome) == (RELEASE_2, "paid") and answer.at < until
+            for payment in self.callers.payments
+            for answer in payment.answers
         )
 
     def _explains(self, error):

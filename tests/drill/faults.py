@@ -15,7 +15,7 @@ from signal import SIGCONT, SIGSTOP
 from typing import NamedTuple
 
 from tests.drill.bank import Bank
-from tests.drill.stage import PROXIES
+from tests.drill.stage import KEY_SCHEMES, PROXIES, RELEASE_2
 from tests.drill.timing import (
     LONGEST_FAULT_S,
     PATIENCE_S,
@@ -83,13 +83,27 @@ async def stop_reading_the_log(node, seconds):
     node.proxy.reader.send_signal(SIGCONT)
 
 
-async def swap_scopes(node, _seconds):
-    """The second step of a change of scope, or back to the first."""
-    [route] = node.proxy.config["routes"]
-    scope, other = route["scope"], route["also_look_up"]["scope"]
-    await node.proxy.reconfigure(
-        routes=[route | {"scope": other, "also_look_up": {"scope": scope}}]
-    )
+async def change_scheme(node, _seconds, *, by_restart=False, step=1):
+    """Edits `scope` and `namespace` at one proxy, in one step. The others keep theirs."""
+    proxy, [route] = node.proxy, node.proxy.config["routes"]
+    node.scheme = (node.scheme + step) % len(KEY_SCHEMES)
+    routes = [route | KEY_SCHEMES[node.scheme]]
+
+    async def is_reloaded():
+        """A reload is refused while the database is down."""
+        return (await proxy.reconfigure(routes=routes))["event"].startswith("reloaded")
+
+    if by_restart or proxy.is_release_2:
+        await proxy.restart(routes=routes)
+    else:
+        await eventually(is_reloaded, PATIENCE_S)
+    node.scheme_changes += 1
+
+
+async def change_scheme_and_undo(node, seconds):
+    await change_scheme(node, seconds)
+    await asyncio.sleep(seconds)
+    await change_scheme(node, seconds, step=-1)
 
 
 async def stampede(stage, fault):
@@ -165,17 +179,29 @@ class Kind(NamedTuple):
     place: str
     run: Callable
     needs_records: bool = False  # a plain forwarder sends no statement to trap
+    ends_release_2: bool = False
+
+
+def _ending(name, weight, strike, *, needs_records=False):
+    return Kind(name, weight, "proxy", on_a_proxy(strike), needs_records, ends_release_2=True)
 
 
 _ANYWHERE = (
-    Kind("proxy killed", 10, "proxy", on_a_proxy(kill)),
-    Kind("proxy killed, answers unrecorded", 4, "proxy", on_a_proxy(kill_with_answers_unrecorded)),
+    _ending("proxy killed", 10, kill),
+    _ending("proxy killed, answers unrecorded", 4, kill_with_answers_unrecorded),
     Kind("proxy paused past its lease", 12, "proxy", on_a_proxy(pause)),
     Kind("database link cut", 7, "proxy", on_a_proxy(cut("to_database"))),
     Kind("database link frozen", 7, "proxy", on_a_proxy(freeze("to_database"))),
     Kind("log not read", 4, "proxy", on_a_proxy(stop_reading_the_log)),
     Kind("burst of overload", 5, "proxy", stampede),
-    Kind("scope changed", 6, "proxy", on_a_proxy(swap_scopes), True),
+    _ending("key scheme changed by a reload", 5, change_scheme, needs_records=True),
+    _ending(
+        "key scheme changed by a restart",
+        4,
+        partial(change_scheme, by_restart=True),
+        needs_records=True,
+    ),
+    _ending("key scheme changed and changed back", 4, change_scheme_and_undo, needs_records=True),
     Kind("backend link cut", 6, "proxy", on_a_proxy(cut("to_bank"))),
     Kind("backend link frozen", 6, "proxy", on_a_proxy(freeze("to_bank"))),
     Kind("backend refuses", 4, "bank", at_the_bank(Bank.refuse)),
@@ -225,17 +251,20 @@ def kinds_for(*, citus=False, unprotected=False):
 
 
 def plan(count, seed, usable):
-    """Each kind once, and the rest by weight."""
+    """Each kind once, and the rest by weight. Release 2 is not ended in the first half."""
     chance = random.Random(f"faults {seed}")
     kinds = chance.sample(usable, min(count, len(usable)))
     kinds += chance.choices(usable, [kind.weight for kind in usable], k=count - len(kinds))
     chance.shuffle(kinds)
     proxies = cycle(range(PROXIES))
+
+    def target(number, kind):
+        if kind.place != "proxy":
+            return kind.place
+        is_spared = kind.ends_release_2 and number < count / 2
+        return next(each for each in proxies if not (is_spared and each == RELEASE_2))
+
     return [
-        Fault(
-            kind,
-            next(proxies) if kind.place == "proxy" else kind.place,
-            chance.uniform(SHORTEST_FAULT_S, LONGEST_FAULT_S),
-        )
-        for kind in kinds
+        Fault(kind, target(number, kind), chance.uniform(SHORTEST_FAULT_S, LONGEST_FAULT_S))
+        for number, kind in enumerate(kinds)
     ]

@@ -49,6 +49,9 @@ def _figures(result, options):
         twice = result.violations[CHARGED_TWICE]
         yield "charged twice by a plain retry", sum(each.habit == "retries" for each in twice)
     else:
+        yield "changes of key scheme", result.scheme_changes
+        served = result.served_by_release_2 if options.release_2 else "none: no git history"
+        yield "payments that release 2 served", served
         if not options.citus:
             yield "ever in doubt", share(len(doubts.open | doubts.ended.keys()))
         yield "left in doubt", share(len(doubts.open))

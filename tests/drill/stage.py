@@ -5,6 +5,7 @@ import contextlib
 import random
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 
 from tests.drill import timing
@@ -12,10 +13,19 @@ from tests.drill.bank import Bank
 from tests.drill.callers import Callers
 from tests.drill.listeners import Link
 from tests.drill.shop import SECRET, Shop
-from tests.rig import Cluster, Proxy, sql
+from tests.rig import COMMAND, Cluster, Proxy, sql
 from tests.rig.citus import Citus
 
 PROXIES = 3
+RELEASE_2 = 0  # the number of the proxy that starts as release 2
+
+# The scope decides the id of a key that is no UUID, and the namespace that of a UUID. Both differ
+# between any two of these, so every key moves to another id in every change.
+KEY_SCHEMES = (
+    {"scope": "header:Authorization", "namespace": []},
+    {"scope": "header:X-Session", "namespace": "header:X-Shop"},
+    {"scope": ["header:Authorization", "header:X-Shop"], "namespace": "body:currency"},
+)
 
 _CITUS_WORKERS = 2
 
@@ -31,6 +41,17 @@ class PipedProxy(Proxy):
     """It logs each request into a pipe, whose reader keeps the other lines."""
 
     reader = None
+    release_2_ended_at = 0.0
+
+    @property
+    def is_release_2(self):
+        return self.command != COMMAND
+
+    async def start(self, **options):
+        """Release 2 refuses to start on a migrated database, so it comes back as this release."""
+        if self.process and self.is_release_2:
+            self.command, self.release_2_ended_at = COMMAND, time.time()
+        return await super().start(**options)
 
     def open_log(self):
         with self.log_path.open("a") as log:
@@ -51,6 +72,8 @@ class Node:
     proxy: Proxy
     to_database: Link
     to_bank: Link
+    scheme: int  # its place in KEY_SCHEMES
+    scheme_changes: int = 0
 
 
 class Postgres:
@@ -144,30 +167,40 @@ async def set_up(options):
         for number in range(PROXIES):
             to_database = await enter(Link.to_database(postgres.url))
             to_bank = await enter(Link(("127.0.0.1", bank.port)))
-            proxy = PipedProxy(to_bank.url, to_database.url, **_configuration(options, shop))
+            # The last one starts with an edited file, so that the proxies disagree from the outset.
+            scheme = int(number == PROXIES - 1)
+            command = number == RELEASE_2 and options.release_2
+            fields = _configuration(options, shop, KEY_SCHEMES[scheme], is_release_2=bool(command))
+            proxy = PipedProxy(to_bank.url, to_database.url, command=command or COMMAND, **fields)
             cleanup.push_async_callback(proxy.close)
             postgres.links.append(to_database)
-            nodes.append(Node(number, proxy, to_database, to_bank))
-        await asyncio.gather(*(node.proxy.start() for node in nodes))
+            nodes.append(Node(number, proxy, to_database, to_bank, scheme))
+        await nodes[RELEASE_2].proxy.start()  # It sets the database up, and the others migrate it.
+        await asyncio.gather(*(node.proxy.start() for node in nodes if not node.proxy.process))
         ports = [node.proxy.port for node in nodes]
         callers = Callers(ports, options.seed, probes=options.settles)
         cleanup.callback(callers.close)
         yield Stage(postgres, bank, shop, nodes, callers)
 
 
-def _configuration(options, shop):
+def _configuration(options, shop, scheme, *, is_release_2):
     route = {
         "path": "/payments",
         "mode": "off" if options.unprotected else "enforce",
         "timeout": _duration(timing.TIMEOUT_S),
         "deadline": _duration(timing.DEADLINE_S),
-        "scope": "header:Authorization",
-        "also_look_up": {"scope": "header:X-Session"},  # the first step of a change of scope
+        **scheme,
     }
     if options.probes:
         path = "/statuses/{key}" if options.wrong_probe else "/status/{key}"
         absent_after = _duration(timing.ABSENT_AFTER_S)
         route["probe"] = {"path": path, "status": 201, "absent_after": absent_after}
+    if is_release_2:
+        # Its file has no `edition`. Without these it would charge twice by design: after a 500,
+        # under a refreshed token, and on the word of a wrong probe.
+        route |= {"doubt_statuses": ["server_errors"], "unique_keys": "uuids"}
+        if options.probes:
+            route["probe"]["control"] = True
     return {
         "workers": options.workers,
         "limits": {"in_flight": 256},  # so that a burst is shed

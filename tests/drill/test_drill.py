@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests import rig
-from tests.drill import judge
+from tests.drill import faults, judge
 from tests.drill.callers import Answer, Payment
 from tests.drill.faults import kinds_for
+from tests.drill.stage import RELEASE_2
 
 KINDS = kinds_for()
 
@@ -37,6 +38,7 @@ async def test_every_kind_of_fault_leaves_each_payment_charged_once_and_settled(
     assert rows["doubts announced"] >= rows["completed by a probe"] + rows["freed by a probe"]
     assert rows["caller_changed"] > 0
     assert rows["left in doubt"] == 0
+    assert rows["changes of key scheme"] == 4
 
 
 async def test_a_forwarder_with_no_protection_fails_the_drill():
@@ -45,6 +47,13 @@ async def test_a_forwarder_with_no_protection_fails_the_drill():
     assert status == 1
     assert rows["faults"] == kinds
     assert rows[judge.CHARGED_TWICE] >= rows["charged twice by a plain retry"] > 0
+
+
+def test_release_2_suffers_faults_through_the_first_half_and_is_ended_in_the_second():
+    plan = list(enumerate(faults.plan(300, 1, KINDS)))
+    its_own = [(number, each.kind) for number, each in plan if each.target == RELEASE_2]
+    assert {kind.ends_release_2 for number, kind in its_own if number < 150} == {False}
+    assert any(kind.ends_release_2 for _, kind in its_own)
 
 
 @pytest.mark.parametrize(
