@@ -14,13 +14,20 @@ from benchmarks.harness import judge, load, report
 from benchmarks.harness.processes import BenchError
 from benchmarks.harness.stage import RESULTS
 from benchmarks.parts import (
+    change,
     citus,
     compare,
     doubts,
+    flood,
+    keys,
     large,
     lone,
+    merge,
     one,
     overload,
+    release,
+    reload,
+    startup,
     steady,
     store,
     trips,
@@ -28,11 +35,18 @@ from benchmarks.parts import (
 )
 
 _BUSY_PERCENT = 10
-_NOT_IN_ALL = ("one", "trips", "citus")  # `compare` counts the trips
+_NOT_IN_ALL = ("one", "release", "citus")  # `compare` holds all of `release`
 
 # Each part, with its rounds and the seconds of one run.
 PARTS = {
     "compare": (compare, 5, 2),
+    "release": (release, 7, 2),
+    "keys": (keys, 5, 2),
+    "change": (change, 5, 2),
+    "reload": (reload, 9, None),
+    "merge": (merge, 5, 2),
+    "startup": (startup, 5, None),
+    "flood": (flood, None, 12),
     "overload": (overload, None, 12),
     "trips": (trips, None, None),
     "lone": (lone, 3, 2),
@@ -44,6 +58,18 @@ PARTS = {
     "workers": (workers, 3, 4),
     "one": (one, None, 10),
 }
+# What --quick puts in place of the defaults.
+_QUICK = {
+    "rounds": 3,
+    "seconds": 1,
+    "callers": 5000,
+    "records": 100_000,
+    "peer_pool": 16,
+    "steady_seconds": 45,
+}
+_QUICK_FOR = {"flood": {"seconds": 6}, "overload": {"seconds": 2}, "large": {"seconds": 2}}
+_RECORDS = {"large": 10_000_000, "reload": 1_000_000}
+_CALLERS, _STEADY_SECONDS = 100_000, 270
 
 
 def at_least(least):
@@ -65,7 +91,7 @@ def parse():
         description=__doc__,
         epilog="parts:\n"
         + "".join(f"  {name:10}{summary(name)}\n" for name in PARTS)
-        + "  all       every part but `one` and `citus`",
+        + "  all       every part but `one`, `release` and `citus`",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
@@ -73,15 +99,10 @@ def parse():
         text += "; default: %(default)s" if default else ""
         group.add_argument(flag, type=at_least(least), default=default, metavar="N", help=text)
 
-    choices = [*PARTS, "all"]
-    parser.add_argument(
-        "part",
-        nargs="?",
-        default="compare",
-        choices=choices,
-        metavar="PART",
-        help="one of those below; default: compare",
-    )
+    text = "one or more of those below; default: compare"
+    parser.add_argument("parts", nargs="*", default=["compare"], metavar="PART", help=text)
+    text = "fewer and shorter runs, on less data; its figures are rough"
+    parser.add_argument("--quick", action="store_true", help=text)
     number(parser, "--rounds", None, "runs of each contender; each part has its own default")
     number(parser, "--seconds", None, "of one run; each part has its own default")
     number(parser, "--warm-up", 1, "seconds of each run in a first round, not counted", least=0)
@@ -92,12 +113,20 @@ def parse():
     text = "default: .bench/throughput.svg and .bench/overload.svg"
     group.add_argument("--chart", type=Path, help=text)
 
-    group = parser.add_argument_group("large")
-    number(group, "--records", 10_000_000, "in the full table", least=load.REPLAYED_KEYS)
+    group = parser.add_argument_group("compare")
+    text = "run only this workload, and draw no chart; may be repeated"
+    group.add_argument("--only", action="append", choices=compare.WORKLOADS, help=text)
+
+    group = parser.add_argument_group("keys")
+    number(group, "--callers", None, f"who have used the key 1 before; default: {_CALLERS}")
+
+    group = parser.add_argument_group("large and reload")
+    text = "in the full table; default: {large} for large, {reload} for reload".format(**_RECORDS)
+    number(group, "--records", None, text, least=load.REPLAYED_KEYS)
     number(group, "--expiring", 1000, "records a second for its sweeper")
 
     group = parser.add_argument_group("steady")
-    number(group, "--steady-seconds", 270, "of load")
+    number(group, "--steady-seconds", None, f"of load; default: {_STEADY_SECONDS}")
     number(group, "--ttl", 10, "of a record, in seconds")
 
     group = parser.add_argument_group("one")
@@ -109,6 +138,10 @@ def parse():
 
     RESULTS.mkdir(exist_ok=True)
     options = parser.parse_args()
+    if unknown := set(options.parts) - {*PARTS, "all"}:
+        parser.error(f"there is no part {min(unknown)}; --help lists them")
+    if "all" in options.parts:
+        options.parts = [name for name in PARTS if name not in _NOT_IN_ALL]
     if options.chart and not options.chart.parent.is_dir():
         parser.error(f"--chart: there is no folder {options.chart.parent}")
     return options
@@ -116,9 +149,13 @@ def parse():
 
 async def run_part(name, given, machine):
     part, rounds, seconds = PARTS[name]
+    sizes = {"rounds": rounds, "seconds": seconds, "records": _RECORDS.get(name)}
+    sizes |= {"callers": _CALLERS, "steady_seconds": _STEADY_SECONDS}
+    if given.quick:
+        sizes |= _QUICK | _QUICK_FOR.get(name, {})
     options = argparse.Namespace(**vars(given))
-    options.rounds, options.seconds = given.rounds or rounds, given.seconds or seconds
-    if given.part == "all" and name != "compare":
+    vars(options).update({each: vars(given)[each] or size for each, size in sizes.items()})
+    if len(given.parts) > 1 and name != "compare":
         options.chart = None
     print(f"\n## {name}: {summary(name)}", flush=True)
     began = time.monotonic()
@@ -151,11 +188,7 @@ async def main(options):
         print(f"Warning: the machine is {machine['busy_percent']:.0f}% busy with other work.")
     if machine["file_system"] == "tmpfs":
         print("Warning: /tmp is in memory, so Postgres's commits cost less than on a disk.")
-    names = (
-        [name for name in PARTS if name not in _NOT_IN_ALL]
-        if options.part == "all"
-        else [options.part]
-    )
+    names = options.parts
     try:
         verdicts = [each for name in names for each in await run_part(name, options, machine)]
     except asyncio.CancelledError:

@@ -98,6 +98,31 @@ def test_replays_of_a_payout_are_compared_with_forwarding_it():
     assert verdict.measured.startswith("0.60x") and verdict.met
 
 
+def test_only_targets_whose_both_sides_ran_are_judged():
+    runs = [*runs_of(PROXY, 1), *runs_of(BARE, 1), *runs_of(ON_REDIS, 1, workload="replay")]
+    assert judge.among(runs, judge.AGAINST_PEERS) == [("first", PROXY, BARE, 1.0)]
+
+
+def test_a_cost_is_judged_by_the_medians():
+    assert judge.cost("", [1, 6, 90], [2, 2, 2], 3).met
+    assert not judge.cost("", [1, 7, 7], [2, 2, 90], 3).met
+    assert not judge.cost("", [0], [0], 3).met
+
+
+@pytest.mark.parametrize(
+    ("changed", "met"),
+    [
+        ({}, [True, True]),
+        ({"answered": 69}, [False, True]),
+        ({"untold": 10}, [True, False]),
+        ({"reached": 1.5}, [False, False]),
+    ],
+)
+def test_a_flood_must_be_offered_answered_and_told(changed, met):
+    run = {"times": 2, "reached": 2, "capacity": 100, "answered": 70, "charged": 1000, "untold": 9}
+    assert [verdict.met for verdict in judge.under_flood(run | changed)] == met
+
+
 def steps_of(*answered):
     loads = ((0.5, 0.5), (1, 1), (3, 3), (10, 6))
     return [

@@ -1,10 +1,11 @@
-"""An open-loop load: callers send payouts on a schedule, whether or not earlier ones were answered.
+"""An open-loop load: callers pay on a schedule, whether or not earlier ones were answered.
 
 It uses bare sockets and never copies a body, so that the machine's time goes to the contender.
 """
 
 import errno
 import re
+import resource
 import selectors
 import socket
 import time
@@ -27,6 +28,13 @@ _HEAD = (
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 
 
+def allow_connections(count):
+    """Raises the limit on open files, for this process and those that it starts afterwards."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = 3 * count if most == resource.RLIM_INFINITY else min(3 * count, most)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, most))
+
+
 @dataclass(slots=True)
 class _Try:
     number: int
@@ -41,13 +49,24 @@ class _Try:
 class Crowd:
     """A retry takes the place of a new payment, so the offered load is what the schedule says."""
 
-    def __init__(self, port, patience_s=PATIENCE_S, pause_s=PAUSE_S):
+    def __init__(
+        self,
+        port,
+        patience_s=PATIENCE_S,
+        pause_s=PAUSE_S,
+        *,
+        tries=TRIES,
+        bodies=None,
+        max_connections=MAX_CONNECTIONS,
+    ):
         self.seconds = defaultdict(Counter)  # what happened in each second of the run
         self.latencies = defaultdict(list)
         self.payments, self.is_stopped = 0, False
         self._address, self._series = ("127.0.0.1", port), payment.new_series()
         self._patience_s, self._pause_s = patience_s, pause_s
-        self._bodies = [b.encode().split(payment.PLACE_OF_KEY.encode()) for b in payment.payouts()]
+        self._tries, self._max_connections = tries, max_connections
+        place = payment.PLACE_OF_KEY.encode()
+        self._bodies = [body.encode().split(place) for body in bodies or payment.payouts()]
         self._selector = selectors.DefaultSelector()
         self._idle, self._open, self._retries = [], deque(), deque()
         self._now = 0.0
@@ -60,7 +79,7 @@ class Crowd:
                 rate = rates[int(now)]
                 owed = min(owed + rate * (now - self._now), 1 + rate * _MAX_LAG_S)
                 self._now = now
-                while owed >= 1 and len(self._selector.get_map()) < MAX_CONNECTIONS:
+                while owed >= 1 and len(self._selector.get_map()) < self._max_connections:
                     self._begin()
                     owed -= 1
                 for ready, events in self._selector.select(0):
@@ -153,5 +172,5 @@ class Crowd:
         else:
             this.connection.close()
         this.connection = None
-        if how not in ("answered", "wrong") and this.count < TRIES:
+        if how not in ("answered", "wrong") and this.count < self._tries:
             self._retries.append((self._now + self._pause_s, this.number, this.count))

@@ -6,11 +6,15 @@ from typing import NamedTuple
 PROXY, BARE = "idempotency-proxy", "bare forwarder"
 ON_POSTGRES, ON_REDIS = "idemkit on Postgres", "idemkit on Redis"
 FULL, EMPTY = "full table", "empty table"
-RELEASE_1, WITH_JWT = "release 1", "with jwt"
+RELEASE_2, WITH_JWT = "release 2", "with jwt"
+CHANGING = "changing its scheme"
+MERGING = "with replay_merge"
 NGINX = "nginx"
 WORKLOADS = {
     "first": "first requests",
     "replay": "replays",
+    "plain": "first requests, keys that are no UUIDs",
+    "shared-key": "first requests, every caller with the key 1",
     "unguarded": "unguarded requests",
     "payout": "first requests of 100 KB",
     "payout-replay": "replays of 100 KB",
@@ -23,21 +27,30 @@ AGAINST_PEERS = [
     ("first", PROXY, BARE, 1.0),
     ("first", PROXY, ON_POSTGRES, 4.0),
     ("first", PROXY, ON_REDIS, 2.0),
+    ("plain", PROXY, ON_POSTGRES, 3.0),
     ("replay", PROXY, ON_POSTGRES, 3.5),
-    ("replay", PROXY, ON_REDIS, 2.0),
+    ("replay", PROXY, ON_REDIS, 2.5),
     ("payout", PROXY, ON_POSTGRES, 3.0),
     ("payout-replay", PROXY, BARE, 0.5),
-    ("lone", PROXY, ON_POSTGRES, 1.0),
+    ("lone", PROXY, ON_POSTGRES, 1.2),
     ("unguarded", PROXY, BARE, 0.9),
 ]
+AGAINST_RELEASE_2 = [
+    *((workload, PROXY, RELEASE_2, 0.95) for workload in ("first", "replay", *PAYOUTS, "lone")),
+    *((workload, PROXY, RELEASE_2, 0.8) for workload in ("plain", "shared-key")),
+]
 AGAINST_ITSELF = [
-    *((workload, PROXY, RELEASE_1, 0.9) for workload in ("first", "replay")),
-    *((workload, PROXY, RELEASE_1, 0.95) for workload in (*PAYOUTS, "lone")),
+    ("first", CHANGING, PROXY, 0.7),
+    ("plain", CHANGING, PROXY, 0.7),
     *((workload, WITH_JWT, PROXY, 0.85) for workload in ("first", "replay")),
 ]
 AGAINST_EMPTY = [("first", FULL, EMPTY, 0.8), ("replay", FULL, EMPTY, 0.8)]
 MAX_MEMORY_MIB, MAX_OVERLOADED_MEMORY_MIB = 120, 256
 MAX_ROUND_TRIPS = 2
+MAX_MERGE_COST, MAX_START_COST = 3, 1 / 3
+MAX_RELOAD_COST = 1.5  # The aim is 1, and a reload is so short that noise needs this much room.
+FLOOD_SHARES = {2: 0.7, 3: 0.5}  # by the load, the least share of capacity to answer in time
+MAX_UNTOLD = 0.01
 MAX_LATE_GROWTH = 0.1  # the size follows the rate, which wanders by several percent
 
 
@@ -81,9 +94,7 @@ def ratios(runs, targets):
     """A target is judged by the ratio of the medians. The range is that of single rounds."""
     verdicts = []
     for workload, subject, other, least in targets:
-        # A forwarder does with a retry what it does with any request.
-        its_workload = workload.removesuffix("-replay") if other == BARE else workload
-        ours, theirs = select(runs, subject, workload), select(runs, other, its_workload)
+        ours, theirs = select(runs, subject, workload), select(runs, other, _their(workload, other))
         what, target = f"{WORKLOADS[workload]}: {subject} / {other}", f"at least {least}x"
         if not all(run["rate"] for run in theirs):
             verdicts.append(Verdict(what, target, "nothing to compare with", False))
@@ -93,6 +104,51 @@ def ratios(runs, targets):
         measured = f"{ratio:.2f}x ({min(rounds):.2f} to {max(rounds):.2f})"
         verdicts.append(Verdict(what, target, measured, ratio >= least))
     return verdicts
+
+
+def among(runs, targets):
+    """The targets whose contenders and workload were both run."""
+    return [
+        (workload, subject, other, least)
+        for workload, subject, other, least in targets
+        if select(runs, subject, workload) and select(runs, other, _their(workload, other))
+    ]
+
+
+def _their(workload, other):
+    """A forwarder does with a retry what it does with any request."""
+    return workload.removesuffix("-replay") if other == BARE else workload
+
+
+def cost(what, ours, theirs, most):
+    """For two lists of times, where less is better. It is judged by the ratio of the medians."""
+    target = f"at most {most:.2g}x"
+    if not (base := statistics.median(theirs)):
+        return Verdict(what, target, "nothing to compare with", False)
+    ratio = statistics.median(ours) / base
+    return Verdict(what, target, f"{ratio:.2f}x", ratio <= most)
+
+
+def under_flood(run):
+    """A load that fell well short of its schedule proves nothing, so it misses the targets."""
+    times, least = run["times"], FLOOD_SHARES[run["times"]]
+    is_reached = run["reached"] >= 0.9 * times
+    load = f"{times}x" + ("" if is_reached else f", of which {run['reached']:.1f}x was offered")
+    share, untold = run["answered"] / run["capacity"], run["untold"] / max(run["charged"], 1)
+    return [
+        Verdict(
+            f"answered in time / capacity, at {load}",
+            f"at least {least}x",
+            f"{share:.2f}x",
+            is_reached and share >= least,
+        ),
+        Verdict(
+            f"charged but not told, at {load}",
+            f"under {MAX_UNTOLD:.0%}",
+            f"{untold:.1%}",
+            is_reached and untold < MAX_UNTOLD,
+        ),
+    ]
 
 
 def memory(runs, contender, most_mib=MAX_MEMORY_MIB):

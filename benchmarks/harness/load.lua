@@ -4,7 +4,7 @@
 local STRIDE = 2654435761 -- a prime, so that replays visit every stored key, far apart
 local threads, open = {}, {}
 local callers, bodies = {}, {}
-local key_format, series, stored, status, answer_format, head_format
+local key_format, reference_format, series, stored, status, answer_format, head_format
 local number = 0
 sent, forwarded, replayed, unsound = 0, 0, 0, 0
 
@@ -20,8 +20,9 @@ function init(args)
   end
   for body in io.lines(args[8]) do
     local before_key, after_key = body:match("^(.*)<key>(.*)$")
-    table.insert(bodies, { before_key or body, after_key })
+    table.insert(bodies, { before_key, after_key })
   end
+  reference_format = args[9]
   head_format = "POST " .. wrk.path .. " HTTP/1.1\r\nHost: " .. wrk.headers["Host"]
     .. "\r\nAuthorization: %s\r\nContent-Type: application/json\r\nIdempotency-Key: %s"
     .. "\r\nContent-Length: %d\r\n\r\n"
@@ -34,9 +35,9 @@ function request()
   open[answer] = (open[answer] or 0) + 1
   sent = sent + 1
   local start, rest = unpack(bodies[number % #bodies + 1])
-  local length = #start + (rest and #key + #rest or 0)
-  local head = head_format:format(callers[number % #callers + 1], key, length)
-  return rest and head .. start .. key .. rest or head .. start
+  local reference = reference_format:format(series, number)
+  local caller = callers[number % #callers + 1]:format(series, number)
+  return head_format:format(caller, key, #start + #reference + #rest) .. start .. reference .. rest
 end
 
 function response(got, headers, body)

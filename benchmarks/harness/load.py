@@ -10,10 +10,12 @@ from pathlib import Path
 
 from benchmarks.harness import judge, payment, report
 from benchmarks.harness.processes import BenchError, cpu_seconds, family, resident_mib, started
+from benchmarks.harness.stage import Stage
 
 CONNECTIONS = 64
 REPLAYED_KEYS = 2000
 _REPLAYED_PAYOUTS = 128
+_KEYS = {"plain": payment.PLAIN_KEY, "shared-key": payment.SHARED_KEY}
 _SCRIPT = Path(__file__).with_name("load.lua")
 
 
@@ -59,6 +61,20 @@ async def prepare(stage, contender, workload):
         await stage.pay(
             contender, payment.STORED_PAYOUT_SERIES, _REPLAYED_PAYOUTS, payment.payouts()
         )
+    elif workload == "shared-key":
+        await _gather_callers(stage, contender)
+
+
+async def _gather_callers(stage, contender):
+    """Has many callers pay with the key 1, so that each contender stores its own records."""
+    left, seconds = stage.options.callers, 1
+    while left > 0:
+        run = await measure(stage, contender, "shared-key", seconds)
+        report.progress(f"{left:,} to go", run)
+        if run["wrong"] or not run["right"]:
+            raise BenchError(f"{contender.name} did not serve each caller who used the key 1")
+        left -= run["right"]
+        seconds = min(max(round(left / run["rate"]), 1), 10)
 
 
 async def interleave(stage, turns, connections=CONNECTIONS, before_turn=None):
@@ -82,6 +98,15 @@ async def interleave(stage, turns, connections=CONNECTIONS, before_turn=None):
     return runs
 
 
+async def duel(options, starts, workloads, targets):
+    """A whole part: the figures and verdicts of a few contenders, each under every workload."""
+    async with Stage(options) as stage:
+        contenders = [await start(stage) for start in starts]
+        runs = await interleave(stage, [(each, name) for name in workloads for each in contenders])
+    report.medians(runs)
+    return {"runs": runs}, [*judge.ratios(runs, judge.among(runs, targets)), judge.soundness(runs)]
+
+
 async def _wrk(contender, workload, seconds, connections):
     """What wrk saw, and the most memory that the contender's processes held together."""
     path = payment.UNGUARDED_PATH if workload == "unguarded" else payment.GUARDED_PATH
@@ -94,7 +119,9 @@ async def _wrk(contender, workload, seconds, connections):
         keys = (payment.new_series(), 0, 0)
     with tempfile.TemporaryDirectory() as folder:
         callers, bodies = Path(folder, "callers"), Path(folder, "bodies")
-        callers.write_text("\n".join(contender.callers))
+        callers.write_text(
+            payment.NEW_CALLER if workload == "shared-key" else "\n".join(contender.callers)
+        )
         bodies.write_text(
             "\n".join(payment.payouts()) if workload in judge.PAYOUTS else payment.BODY
         )
@@ -102,7 +129,8 @@ async def _wrk(contender, workload, seconds, connections):
         command = [
             *("wrk", "--threads", 1, "--connections", connections, "--duration", seconds),
             *("--timeout", 10, "--script", _SCRIPT, url, "--"),
-            *(payment.KEY, payment.ANSWER, payment.STATUS, *keys, callers, bodies),
+            *(_KEYS.get(workload, payment.KEY), payment.ANSWER, payment.STATUS, *keys),
+            *(callers, bodies, payment.KEY),
         ]
         return await _watch(contender, command)
 

@@ -7,7 +7,7 @@ from functools import cache
 
 GUARDED_PATH, UNGUARDED_PATH = "/payments", "/quotes"
 CALLER = "Bearer sk_test_bench"
-PLACE_OF_KEY = "<key>"  # each request puts its key in its body, so no two have the same bytes
+PLACE_OF_KEY = "<key>"  # each payment puts its own UUID here, so no two have the same bytes
 BODY = (
     '{"amount":1999,"currency":"EUR","reference":"<key>",'
     '"customer":"cus_9s6XKzkNRiz8i3","payment_method":"pm_1NXWPnJ2eZvKYlo2"}'
@@ -20,6 +20,8 @@ ANSWER = (
 
 # A key is shaped like a UUID, and made of a series and a number. Python, Lua and SQL all make them.
 KEY = "%08x-0000-4000-8000-%012x"
+PLAIN_KEY, SHARED_KEY = "order-%d-%d", "1"
+NEW_CALLER = f"{CALLER}_%d_%d"  # another one for each payment
 STORED_SERIES = 0  # the keys that are replayed
 STORED_PAYOUT_SERIES = 1
 new_series = itertools.count(2).__next__

@@ -13,6 +13,9 @@ from proxy.core import digests
 from tests.rig import sql
 
 TABLE = "idempotency_records"
+# The copies share one fingerprint, so their proxy must ignore the member in which bodies differ.
+FIELDS = {"defaults": {"ignore": ["reference"]}}
+WHILE_FILLING = {"wal_level": "minimal", "max_wal_senders": 0, "autovacuum": "off"}
 _SCOPE = digests.scope_digest([("header:authorization", payment.CALLER)])
 _UNIQUE = b"unique" + digests.scope_digest([])  # a UUID names one record for all callers
 _MODEL_KEY = payment.KEY % (payment.STORED_SERIES, 0)
@@ -44,6 +47,15 @@ async def weigh(url):
 async def activity(url):
     [counts] = await sql(url, _ACTIVITY)
     return dict(counts)
+
+
+async def with_model(stage):
+    """The URL of a database that has its tables and a record to copy, and no proxy."""
+    async with stage.for_a_while():
+        proxy = await stage.proxy(**FIELDS)
+        await stage.seed(proxy, 1)
+    await keep_model(proxy.database_url)
+    return proxy.database_url
 
 
 async def keep_model(url):

@@ -23,7 +23,7 @@ def round_name(number, rounds):
 
 def progress(stage, run):
     wrong = f"  {run['wrong']:,} WRONG" if run["wrong"] else ""
-    note(f"  {stage:17}{run['workload']:15}{run['contender']:21}{run['rate']:9,.0f} /s{wrong}")
+    note(f"  {stage:17}{run['workload']:15}{run['contender']:22}{run['rate']:9,.0f} /s{wrong}")
 
 
 def table(rows, text_columns=1):

@@ -26,6 +26,7 @@ _FIELDS = {
         {"name": "quotes", "path": payment.UNGUARDED_PATH, "mode": "off"},
     ],
 }
+_EARLIER_SCHEME = {"scope": ["header:Authorization", "header:Host"], "namespace": "header:Host"}
 _USUAL_POOL_SIZE = 20  # idemkit's own default
 
 
@@ -38,6 +39,13 @@ class Contender:
     database_url: str | None = None  # if its store is Postgres
     stored_keys: int = 0  # how many of the stored series it can replay
     callers: tuple[str, ...] = (payment.CALLER,)  # values of Authorization, used in turn
+    proxy: rig.Proxy | None = None  # if it is a release of this proxy
+
+    async def reload(self, **fields):
+        line = await self.proxy.reconfigure(**fields)
+        if not line["event"].startswith("reloaded"):
+            raise BenchError(f"{self.name} refused a reload: {line}")
+        return line
 
 
 class Stage:
@@ -70,14 +78,21 @@ class Stage:
         """With the defaults and one guarded route. It logs each request, to a file."""
         url, fields = database_url or await self.postgres.new_database(), {**_FIELDS, **fields}
         proxy = await self._cleanup.enter_async_context(rig.Proxy(self.backend.url, url, **fields))
-        return Contender(name, proxy.port, proxy.process.pid, self.postgres.pid, url)
+        return Contender(name, proxy.port, proxy.process.pid, self.postgres.pid, url, proxy=proxy)
 
-    async def release_1(self, **fields):
+    async def release_2(self, **fields):
+        """With `edition: 2`, which gives it the defaults that this release has."""
         try:
-            command = release.command(1)
+            command = release.command(2)
         except release.NoHistory as error:
-            raise BenchError(f"release 1 cannot be measured: {error}") from None
-        return await self.proxy(judge.RELEASE_1, command=command, **fields)
+            raise BenchError(f"release 2 cannot be measured: {error}") from None
+        return await self.proxy(judge.RELEASE_2, command=command, edition=2, **fields)
+
+    async def changing(self, **fields):
+        """Just after a change of key scheme that gives every key another id."""
+        contender = await self.proxy(judge.CHANGING, defaults=_EARLIER_SCHEME, **fields)
+        await contender.reload(defaults=None)
+        return contender
 
     async def with_jwt(self):
         """Its callers have RS256 tokens, and use each many times."""

@@ -10,7 +10,6 @@ from benchmarks.harness.stage import Stage
 
 _DISK_BYTES_PER_RECORD = 1000  # with room to sort the indexes
 _DISK_BYTES_FOR_WAL = 4 * 10**9
-_WHILE_FILLING = {"wal_level": "minimal", "max_wal_senders": 0, "autovacuum": "off"}
 
 
 async def run(options):
@@ -20,11 +19,11 @@ async def run(options):
             f"{options.records:,} records need {needed / 1e9:.0f} GB in /tmp, which has "
             f"{free / 1e9:.0f} GB free. Make room, or lower --records."
         )
-    async with Stage(options, **_WHILE_FILLING) as stage:
-        full_url, empty_url = await _with_model(stage), await _with_model(stage)
+    async with Stage(options, **records.WHILE_FILLING) as stage:
+        full_url, empty_url = await records.with_model(stage), await records.with_model(stage)
         filled = await _fill(stage, full_url, options.records)
-        full = await stage.proxy(judge.FULL, full_url)
-        empty = await stage.proxy(judge.EMPTY, empty_url)
+        full = await stage.proxy(judge.FULL, full_url, **records.FIELDS)
+        empty = await stage.proxy(judge.EMPTY, empty_url, **records.FIELDS)
         full.stored_keys, empty.stored_keys = options.records, load.REPLAYED_KEYS
 
         async def before_turn(contender, seconds):
@@ -52,21 +51,12 @@ async def run(options):
     return {"runs": runs, "filled": filled, "written": written, "swept": swept}, verdicts
 
 
-async def _with_model(stage):
-    """A database that has its tables and a record to copy, and no proxy."""
-    async with stage.for_a_while():
-        proxy = await stage.proxy()
-        await stage.seed(proxy, 1)
-    await records.keep_model(proxy.database_url)
-    return proxy.database_url
-
-
 async def _fill(stage, url, count):
     """Leaves Postgres with its usual settings and nothing left to write."""
     began, postgres = time.monotonic(), stage.postgres
     await records.fill(postgres, url, count)
     weight = await records.weigh(url)
-    for name in _WHILE_FILLING:
+    for name in records.WHILE_FILLING:
         del postgres.settings[name]
     await execute(url, "CHECKPOINT")
     await postgres.restart()

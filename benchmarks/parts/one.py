@@ -11,7 +11,8 @@ from benchmarks.harness.stage import Stage
 CONTENDERS = {
     "proxy": Stage.proxy,
     "jwt": Stage.with_jwt,
-    "release-1": Stage.release_1,
+    "changing": Stage.changing,
+    "release-2": Stage.release_2,
     "nginx": Stage.nginx,
     "bare": Stage.bare,
     "idemkit-postgres": Stage.idemkit_postgres,

@@ -5,7 +5,6 @@ The load rises in steps with no rest between them, and the second half of each s
 
 import asyncio
 import os
-import resource
 import statistics
 
 from benchmarks.harness import chart, crowd, judge, load, payment, report
@@ -18,13 +17,10 @@ _CAPACITY_S = 4
 
 
 async def run(options):
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 3 * crowd.MAX_CONNECTIONS
-    files = wanted if most_files == resource.RLIM_INFINITY else min(wanted, most_files)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files, most_files))
+    crowd.allow_connections(crowd.MAX_CONNECTIONS)
     runs = []
     async with Stage(options) as stage:
-        for start in (stage.proxy, stage.release_1, stage.idemkit_postgres):
+        for start in (stage.proxy, stage.release_2, stage.idemkit_postgres):
             async with stage.for_a_while():
                 runs.append(await _climb(stage, await start()))
     report.table([row for run in runs for row in _rows(run)], text_columns=2)

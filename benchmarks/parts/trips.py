@@ -1,4 +1,4 @@
-"""round trips to the database for one payment, directly and behind PgBouncer"""
+"""round trips to the database for one payment, also behind PgBouncer and during a change"""
 
 import asyncio
 import statistics
@@ -13,7 +13,8 @@ from tests.store.bouncer import bouncer
 _PAYMENTS, _DELAY_S = 21, 0.01
 _STARTS = {
     judge.PROXY: Stage.proxy,
-    judge.RELEASE_1: Stage.release_1,
+    judge.CHANGING: Stage.changing,
+    judge.RELEASE_2: Stage.release_2,
 }
 
 
@@ -26,7 +27,7 @@ async def run(options):
             rows.append(
                 {"round trips": name, "direct": str(direct), "behind PgBouncer": str(pooled)}
             )
-            if name != judge.RELEASE_1:
+            if name == judge.PROXY:
                 verdicts.append(judge.round_trips(name, direct))
                 verdicts.append(judge.round_trips(f"{name}, behind PgBouncer", pooled))
     report.table(rows)
