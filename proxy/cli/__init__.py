@@ -1,34 +1,54 @@
-"""The command line: one module for each command."""
+"""The `idempotency-proxy` command.
+
+`commands.py` declares each command's arguments and calls its implementation: `check.py` and
+`demo.py` here, `proxy.onboarding` for `init` and `verify`, `proxy.doctor`, and `proxy.app` for
+`serve`. `records` has subcommands of its own, in `records.py`. `options.py` has the options that
+commands share, and `database.py` opens the store for those that need it.
+
+An implementation is imported only when its command runs, so that the others start quickly. A
+command reports a problem that its user can fix by raising `SetupError`, which `main` prints without
+a traceback.
+"""
 
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_group
 
-from proxy.cli.check import check
-from proxy.cli.demo import demo
-from proxy.cli.doctor import doctor
-from proxy.cli.init import init
-from proxy.cli.migrate import migrate
-from proxy.cli.records import records
-from proxy.cli.serve import serve
-from proxy.cli.verify import verify
+from proxy.cli import commands
 from proxy.errors import SetupError
 
 # Each command, in the order of use, with the arguments of its example.
 _COMMANDS: dict[Callable[..., None], str] = {
-    demo: "--exit",
-    init: "--upstream http://127.0.0.1:9000 --openapi openapi.yaml --output proxy.yaml",
-    check: "--config proxy.yaml POST /payments",
-    verify: "--config proxy.yaml --request payment.http --yes",
-    serve: "--config proxy.yaml --listen 0.0.0.0:8080",
-    doctor: "--config proxy.yaml --strict",
-    migrate: "--config proxy.yaml",
+    commands.demo: "--exit",
+    commands.init: "--upstream http://127.0.0.1:9000 --openapi openapi.yaml --output proxy.yaml",
+    commands.check: "--config proxy.yaml POST /payments",
+    commands.verify: "--config proxy.yaml --request payment.http --yes",
+    commands.serve: "--config proxy.yaml --listen 0.0.0.0:8080",
+    commands.doctor: "--config proxy.yaml --strict",
+    commands.migrate: "--config proxy.yaml",
 }
 
+
+class _LoadsRecordsOnDemand(TyperGroup):
+    """Replaces the empty `records` group with the real one when a command line names it."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] == "records":
+            from proxy.cli.records import records
+
+            group = get_group(records)
+            group.epilog = "Example: idempotency-proxy records list --state in_doubt"
+            self.add_command(group, "records")
+            group.name = "records"
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_LoadsRecordsOnDemand,
     help="Makes a payments backend safe to retry.",
     epilog="Example: idempotency-proxy demo",
     no_args_is_help=True,
@@ -36,13 +56,13 @@ app = typer.Typer(
 )
 for _command, _example in _COMMANDS.items():
     app.command(epilog=f"Example: idempotency-proxy {_command.__name__} {_example}")(_command)
-app.add_typer(
-    records, name="records", epilog="Example: idempotency-proxy records list --state in_doubt"
-)
+app.add_typer(typer.Typer(), name="records", help="Look at records, and settle those in doubt.")
 
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib.metadata import version
+
         print(f"idempotency-proxy {version('idempotency-proxy')}")
         raise typer.Exit
 

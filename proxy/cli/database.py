@@ -1,4 +1,4 @@
-"""The database, for a command that does one job and ends."""
+"""Opens the store for a command that does one job and ends, such as `migrate` or `records`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,13 +15,15 @@ Result = TypeVar("Result")
 
 
 def with_store(settings: Settings, job: Callable[[Store], Awaitable[Result]]) -> Result:
+    """Run `job`, starting the embedded Postgres if needed. An outage raises SetupError."""
+
     async def run(url: str) -> Result:
         store = Store.connect(url, settings)
         try:
             return await job(store)
         except Unavailable as error:
-            cure = error.cure or "Check that it is running, and the address in database.url."
-            raise SetupError(f"{error}. {cure}") from None
+            fix = error.cure or "Check that it is running, and the address in database.url."
+            raise SetupError(f"{error}. {fix}") from None
         finally:
             store.close()
 

@@ -12,10 +12,8 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
 
 import aiohttp
-import typer
 from aiohttp import web
 from rich.console import Console
 
@@ -24,7 +22,7 @@ from proxy.demo.backend import Payments
 from proxy.demo.tour import CALLER, Tour, TourFailed
 from proxy.errors import SetupError
 
-_START_SECONDS = 60
+_START_SECONDS = 60  # Arbitrary, and generous so that a slow machine can create the database.
 
 _INVITATION = """
 [bold]Your turn.[/] Run this twice, then change the amount:
@@ -44,12 +42,7 @@ With a new key and reference, add -H 'X-Demo-Drop: after' to lose the answer.
 New charges appear below. Ctrl-C stops the demo and deletes its data."""
 
 
-def demo(
-    exit_after_tour: Annotated[
-        bool, typer.Option("--exit", help="End after the tour instead of serving on.")
-    ] = False,
-) -> None:
-    """Show the proxy at work before a sample payments backend, then let you try it."""
+def run(exit_after_tour: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="idempotency-demo-") as name:
         folder = Path(name)
         folder.chmod(0o711)  # under root, Postgres runs as another account

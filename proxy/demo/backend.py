@@ -1,4 +1,4 @@
-"""A payments backend with no memory for keys: every request that reaches it is a new charge.
+"""A payments backend that ignores idempotency keys: every request is a new charge.
 
     POST /payments              {"amount": 1999, "currency": "EUR", "reference": "order-1"}
     GET  /payments?reference=R  {"data": [the charges with that reference]}
@@ -6,7 +6,7 @@
 
 Two request headers make a payment go wrong:
 
-    X-Demo-Delay: SECONDS       charges at once, and answers that much later
+    X-Demo-Delay: SECONDS       charges at once, and responds that much later
     X-Demo-Drop: before|after   closes the connection unanswered, before or after charging
 """
 
@@ -32,12 +32,12 @@ class Charge(Order):
     status: str = "succeeded"
 
     def __str__(self) -> str:
-        # The reference is a caller's text on its way to a terminal.
+        # A caller chose the reference, so escape it before it is printed on a terminal.
         reference = self.reference.encode("unicode_escape").decode()
         return f"{self.id}  {self.amount / 100:>8.2f} {self.currency}  {reference}"
 
 
-class Faults(BaseModel):
+class InjectedFailures(BaseModel):
     delay_seconds: float = Field(0, alias="X-Demo-Delay", ge=0, le=600)
     drop: Literal["before", "after"] | None = Field(None, alias="X-Demo-Drop")
 
@@ -58,23 +58,23 @@ class Payments:
     async def _pay(self, request: web.Request) -> web.Response:
         try:
             order = Order.model_validate_json(await request.read())
-            faults = Faults.model_validate(request.headers)
+            failures = InjectedFailures.model_validate(request.headers)
         except ValidationError as error:
             first = error.errors()[0]
-            return _refusal(f"{next(iter(first['loc']), 'body')}: {first['msg']}")
+            return _bad_request(f"{next(iter(first['loc']), 'body')}: {first['msg']}")
         charge = Charge(id=f"pay_{secrets.token_hex(6)}", **order.model_dump())
-        if faults.drop != "before":
+        if failures.drop != "before":
             self._ledger.append(charge)
             self._by_reference.setdefault(charge.reference, []).append(charge)
             self.on_charge(charge)
-        await asyncio.sleep(faults.delay_seconds)
-        if faults.drop and request.transport:
+        await asyncio.sleep(failures.delay_seconds)
+        if failures.drop and request.transport:
             request.transport.abort()
         return web.json_response(charge.model_dump(), status=201)
 
     async def _look_up(self, request: web.Request) -> web.Response:
         if "reference" not in request.query:
-            return _refusal("reference: add ?reference=... to the URL, or see /ledger")
+            return _bad_request("reference: add ?reference=... to the URL, or see /ledger")
         return _listing(self._by_reference.get(request.query["reference"], []))
 
     async def _list(self, _: web.Request) -> web.Response:
@@ -85,5 +85,5 @@ def _listing(charges: list[Charge]) -> web.Response:
     return web.json_response({"data": [charge.model_dump() for charge in charges]})
 
 
-def _refusal(message: str) -> web.Response:
+def _bad_request(message: str) -> web.Response:
     return web.json_response({"error": {"message": message}}, status=400)

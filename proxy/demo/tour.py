@@ -1,4 +1,7 @@
-"""What goes wrong with payments, played for real. Each claim is checked against the ledger."""
+"""The demo's tour: six ways in which a payment is repeated or lost, each sent for real.
+
+A step prints its conclusion only if the backend's ledger bears it out.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -11,12 +14,13 @@ from rich.text import Text
 from proxy.demo.backend import Charge
 
 CALLER = "Bearer demo-shop"
+# Both times are arbitrary. The limit for a step only keeps a broken demo from hanging.
 _POLL_SECONDS = 0.05
-_STOP_SECONDS = 30
+_STEP_SECONDS = 30
 
 
 class TourFailed(Exception):
-    """What happened is not what the tour claims."""
+    """A step did not end as the tour says it does."""
 
 
 class Received(NamedTuple):
@@ -41,19 +45,19 @@ class Tour:
     backend_url: str
 
     async def run(self) -> None:
-        stops = {
+        steps = {
             "Without the proxy, a retry charges twice": self._without_the_proxy,
-            "With it, the retry gets the answer that was lost": self._lost_answer,
+            "With it, the retry gets the answer that was lost": self._lost_response,
             "Eight copies at once": self._eight_at_once,
             "A key reused for another amount": self._reused_key,
             "A doubt settles itself": self._doubt_settles,
             "A doubt that needs a person": self._doubt_stays,
         }
-        for number, (title, stop) in enumerate(stops.items(), 1):
+        for number, (title, step) in enumerate(steps.items(), 1):
             self.console.print(f"\n{number}. {title}", style="bold")
             try:
-                async with asyncio.timeout(_STOP_SECONDS):
-                    await stop(f"order-{number}")
+                async with asyncio.timeout(_STEP_SECONDS):
+                    await step(f"order-{number}")
             except (TimeoutError, aiohttp.ClientError) as error:
                 raise TourFailed(f"step {number} got no answer: {error!r}") from None
 
@@ -61,20 +65,24 @@ class Tour:
         await self._pay_and_hang_up(order, self.backend_url)
         self._show("retry", await self._pay(order, url=self.backend_url))
         charges = await self._show_ledger(order)
-        self._claim(len(charges) == 2, "The customer paid twice.", style="yellow")
+        self._conclude(len(charges) == 2, "The customer paid twice.", style="yellow")
 
-    async def _lost_answer(self, order: str) -> None:
+    async def _lost_response(self, order: str) -> None:
         await self._pay_and_hang_up(order, self.proxy_url)
         retry = await self._pay(order)
         self._show("retry", retry)
-        await self._claim_one_charge(order, [retry], "One charge, and the client has its answer.")
+        await self._conclude_one_charge(
+            order, [retry], "One charge, and the client has its answer."
+        )
 
     async def _eight_at_once(self, order: str) -> None:
         replies = await asyncio.gather(*(self._pay(order, delay_seconds=0.3) for _ in range(8)))
         shown = [str(reply) for reply in replies]
         for text in sorted(set(shown)):
             self._show(f"{shown.count(text)} of 8", text)
-        await self._claim_one_charge(order, replies, "One charge, and all eight have its answer.")
+        await self._conclude_one_charge(
+            order, replies, "One charge, and all eight have its answer."
+        )
 
     async def _reused_key(self, order: str) -> None:
         first = await self._pay(order)
@@ -82,7 +90,7 @@ class Tour:
         second = await self._pay(order, amount=9900)
         self._show("pay 99.00", second)
         self._require(second.code == "key_reused", "the second request is refused")
-        await self._claim_one_charge(order, [first], "The second never reached the backend.")
+        await self._conclude_one_charge(order, [first], "The second never reached the backend.")
 
     async def _doubt_settles(self, order: str) -> None:
         first = await self._pay(order, drop="after")
@@ -91,7 +99,7 @@ class Tour:
         while (retry := await self._pay(order)).code == "outcome_unknown":
             await asyncio.sleep(_POLL_SECONDS)
         self._show("retry", retry)
-        await self._claim_one_charge(
+        await self._conclude_one_charge(
             order, [retry], "The proxy found the charge at the backend's status endpoint."
         )
 
@@ -101,7 +109,7 @@ class Tour:
         retry = await self._pay(order)
         self._show("retry", retry)
         charges = await self._show_ledger(order)
-        self._claim(
+        self._conclude(
             retry.code == "outcome_unknown" and not charges,
             "The charge could still land, so the key is held for you to decide.",
         )
@@ -146,17 +154,21 @@ class Tour:
             self._show("ledger", line, style="cyan")
         return charges
 
-    async def _claim_one_charge(self, order: str, replies: list[Received], claim: str) -> None:
+    async def _conclude_one_charge(
+        self, order: str, replies: list[Received], statement: str
+    ) -> None:
         ledger = [charge.model_dump() for charge in await self._show_ledger(order)]
-        self._claim(all(reply.status == 201 and [reply.body] == ledger for reply in replies), claim)
+        self._conclude(
+            all(reply.status == 201 and [reply.body] == ledger for reply in replies), statement
+        )
 
-    def _claim(self, holds: bool, claim: str, style: str = "green") -> None:
-        self._require(holds, claim)
-        self.console.print(f"   {claim}", style=style)
+    def _conclude(self, holds: bool, statement: str, style: str = "green") -> None:
+        self._require(holds, statement)
+        self.console.print(f"   {statement}", style=style)
 
-    def _require(self, holds: bool, claim: str) -> None:
+    def _require(self, holds: bool, statement: str) -> None:
         if not holds:
-            raise TourFailed(f'expected "{claim}"')
+            raise TourFailed(f'expected "{statement}"')
 
     def _show(self, label: str, what: object, style: str = "") -> None:
         self.console.print(Text.assemble((f"   {label:<11}", "dim"), (str(what), style)))

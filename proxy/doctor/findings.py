@@ -1,20 +1,22 @@
-"""What a check reports. Whatever is not in order says what to do."""
+"""What a check reports, and how it is printed. Every problem comes with an action to take."""
 
-import math
+import shutil
+import textwrap
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from proxy.core.records import NEVER_S
-from proxy.store.inspection import KeyUse
+import typer
 
-_MAX_NAMES = 10
+from proxy.config.faults import printable
+
+_MAX_NAMES = 10  # How many routes a message names. Arbitrary.
 
 Level = Literal["ok", "note", "warning", "error"]
 
 
 class Finding(NamedTuple):
     level: Level
-    check: str  # a stable name, for pipelines
+    check: str  # A stable name, which `--accept` and scripts rely on.
     message: str
     action: str | None = None
     lines: tuple[str, ...] = ()  # shown as they are, such as YAML to copy
@@ -48,13 +50,25 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
 
-def live_records(use: KeyUse) -> str:
-    if not use.records:
-        return "no live record"
-    if math.isinf(use.lasts_s):
-        end = "not all settled yet"
-    elif use.lasts_s > NEVER_S / 2:
-        end = "of which some never expire"
-    else:
-        end = f"for up to {counted(math.ceil(use.lasts_s / 3600), 'more hour')}"
-    return f"{counted(use.records, 'live record')}, {end}"
+_COLORS = {"ok": "green", "note": "blue", "warning": "yellow", "error": "red"}
+_INDENT = " " * 9
+
+
+def show(finding: Finding) -> None:
+    level = typer.style(finding.level.ljust(len(_INDENT)), fg=_COLORS[finding.level])
+    typer.echo(level + _wrapped(f"{finding.check}: {finding.message}").lstrip())
+    for line in finding.lines:
+        typer.echo(f"{_INDENT}  {printable(line)}")
+    if finding.action:
+        typer.echo(_wrapped(f"> {finding.action}"))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        min(shutil.get_terminal_size((100, 24)).columns, 100),
+        initial_indent=_INDENT,
+        subsequent_indent=_INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

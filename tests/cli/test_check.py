@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from proxy.admin.rules import describe
-from proxy.cli.check import check
+from proxy.cli.commands import check
 from proxy.config import ConfigError, load
 
 RULES = """\

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from proxy.config import load
 from proxy.config.files import PRESET_FILES
-from proxy.onboarding import descriptions
-from proxy.onboarding.inputs import BadInput
-from proxy.onboarding.starters import starter
+from proxy.onboarding import openapi
+from proxy.onboarding.files import BadInput
+from proxy.onboarding.init import generate_config
 from proxy.rules.routing import match
 from tests.rig import run
 
@@ -39,7 +39,7 @@ class Written:
         source = None if content is None else folder / "openapi"
         if source:
             source.write_bytes(content if type(content) is bytes else json.dumps(content).encode())
-        self.text, notes = starter(upstream, preset, source)
+        self.text, notes = generate_config(upstream, preset, source)
         (folder / "proxy.yaml").write_text(self.text)
         self.settings, self.notes = load(folder / "proxy.yaml"), " ".join(notes)
         assert not self.settings.warnings  # such as a route that another hides
@@ -277,7 +277,7 @@ def test_a_bad_description_is_refused_with_its_cause(tmp_path, content, cause):
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
     with pytest.raises(BadInput, match="at most 32 MiB"):
-        Written(tmp_path, b" " * (descriptions.MAX_BYTES + 1))
+        Written(tmp_path, b" " * (openapi.MAX_BYTES + 1))
 
 
 async def test_no_file_is_overwritten(tmp_path):

@@ -10,11 +10,10 @@ import pytest
 import yaml
 
 from proxy.config.loader import trace
-from proxy.onboarding import trials
-from proxy.onboarding.cures import Cures
-from proxy.onboarding.findings import SampleRefused
-from proxy.onboarding.samples import read_sample
-from proxy.onboarding.stages import staged
+from proxy.onboarding import verify
+from proxy.onboarding.http_file import read_sample
+from proxy.onboarding.verify_proxy import temporary_proxy
+from proxy.onboarding.verify_report import Advisor, SampleRefused
 from tests.rig import COMMAND, Gate, answer, charge, free_port, reset, run
 from tests.rig.proxy import environment
 
@@ -47,15 +46,15 @@ def play(files, database_url):
         _, config, _, request = files(route, sample, **more)
         traced = trace(config)
         sample = read_sample(request, traced.settings.upstream.url)
-        async with staged(traced.settings, database_url, 30) as stage:
-            played = trials.Trials(stage, traced.settings, sample, Cures(traced, sample))
+        async with temporary_proxy(traced.settings, database_url, 30) as proxy:
+            played = verify.CaseRunner(proxy, traced.settings, sample, Advisor(traced, sample))
             cases = [case async for case in played.cases(credential)]
         return {case.name: case for case in cases if case.through == "rules"}
 
     return play
 
 
-def cures(cases, *, failed=True):
+def suggested_fixes(cases, *, failed=True):
     return {
         name: case.advice[0].yaml
         for name, case in cases.items()
@@ -128,10 +127,10 @@ async def test_ctrl_c_leaves_nothing(files, backend, folder):
     assert (status, leftovers(folder), len(backend.ledger)) == (130, [], 1)
 
 
-async def test_risky_rules_fail_with_their_cures(play):
+async def test_risky_rules_fail_with_a_suggested_fix(play):
     cases = await play({"unique_keys": "never", "on_doubt": "retry"}, credential=NEW_TOKEN)
     expected = {"new_credential": "unique_keys: always", "broken_connection": "on_doubt: hold"}
-    assert cures(cases) == expected
+    assert suggested_fixes(cases) == expected
 
 
 async def test_rules_that_guard_nothing_fail_although_the_backend_refuses_copies(play, backend):
@@ -142,7 +141,7 @@ async def test_rules_that_guard_nothing_fail_although_the_backend_refuses_copies
     backend.default = refuse_copies
     cases = await play({"mode": "off"})
     assert {case.stored for case in cases.values()} == {1}
-    assert cures(cases) == dict.fromkeys(cases, "mode: enforce")
+    assert suggested_fixes(cases) == dict.fromkeys(cases, "mode: enforce")
 
 
 async def test_no_payment_is_sent_again_unasked(play, backend):
@@ -156,16 +155,18 @@ async def test_no_payment_is_sent_again_unasked(play, backend):
 async def test_a_key_that_no_rule_reads_is_located(play, backend):
     sample = 'POST /v1/pay\n\n{"order": {"key": "{{key}}"}}'
     cases = await play({}, sample, upstream={"url": f"{backend.url}/api"})
-    assert set(cures(cases).values()) == {"- {path: /v1/pay, methods: [POST], key: body:order.key}"}
+    assert set(suggested_fixes(cases).values()) == {
+        "- {path: /v1/pay, methods: [POST], key: body:order.key}"
+    }
     assert {each.path for each in backend.ledger} == {"/api/v1/pay"}
 
 
 async def test_a_probe_that_frees_a_paid_key_fails(play, backend, monkeypatch):
-    monkeypatch.setattr(trials, "_PROBE_S", 60)  # the case ends as soon as the key is freed
+    monkeypatch.setattr(verify, "_PROBE_S", 60)  # the case ends as soon as the key is freed
     backend.on("/status", answer(404))
     probe = {"path": "/status/{key}", "absent_after": "0s", "control": False}
     cases = await play({"deadline": "3s", "probe": probe})
-    assert cures(cases)["probe"] == "control: true  # under probe"
+    assert suggested_fixes(cases)["probe"] == "control: true  # under probe"
 
 
 async def test_a_probe_that_finds_nothing_is_pointed_out(play, backend):
@@ -178,13 +179,13 @@ async def test_a_probe_that_finds_nothing_is_pointed_out(play, backend):
 async def test_a_probe_that_finds_anything_and_a_scope_that_misses_are_pointed_out(play, backend):
     backend.on("/status", answer(200, {}))
     cases = await play({"probe": {"path": "/status/{key}"}}, credential=("X-Shop", "b"))
-    noted = cures(cases, failed=False)
+    noted = suggested_fixes(cases, failed=False)
     assert noted.keys() == {"new_credential", "probe_unpaid"}
     assert noted["new_credential"] == "scope: header:X-Shop"
 
 
 @pytest.mark.parametrize(
-    ("route", "behaviour", "cause", "cure", "payments"),
+    ("route", "behaviour", "cause", "fix", "payments"),
     [
         ({"key": "header:X-Key"}, reset, "key_missing", "key: header:Idempotency-Key", 0),
         ({}, answer(401), "with 401", None, 1),
@@ -193,13 +194,13 @@ async def test_a_probe_that_finds_anything_and_a_scope_that_misses_are_pointed_o
     ],
 )
 async def test_a_refused_sample_stops_the_run(
-    play, backend, route, behaviour, cause, cure, payments
+    play, backend, route, behaviour, cause, fix, payments
 ):
     backend.default = behaviour
     with pytest.raises(SampleRefused) as refusal:
         await play(route)
     assert cause in refusal.value.advice.why
-    assert (refusal.value.advice.yaml, len(backend.ledger)) == (cure, payments)
+    assert (refusal.value.advice.yaml, len(backend.ledger)) == (fix, payments)
 
 
 async def test_a_backend_that_is_down_exits_with_2(files):

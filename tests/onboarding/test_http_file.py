@@ -3,8 +3,8 @@
 import pytest
 
 from proxy.messages import OutboundRequest
-from proxy.onboarding.inputs import BadInput
-from proxy.onboarding.samples import read_sample
+from proxy.onboarding.files import BadInput
+from proxy.onboarding.http_file import read_sample
 
 CLEAN = 'POST /pay?a=1\nIdempotency-Key: {{key}}\n\n{"to": "Zoë",\n "id": "{{key}}"}\n'
 SENT = OutboundRequest(

@@ -1,4 +1,9 @@
-"""What a description says of each operation that writes: its path, its key and its callers."""
+"""Finds the path, idempotency key and credentials of each operation in an OpenAPI description.
+
+OpenAPI has no way to mark an idempotency key, so it is recognised by its name. In order, `init`
+looks for a clearly named header or query parameter, a clearly named member of the body, such a
+member one level down, and at last a header whose name merely suggests a key.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,38 +11,49 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from proxy.onboarding.descriptions import Description, Fields, fields, items, text
-from proxy.onboarding.patterns import base_paths, pattern_of
+from proxy.onboarding.openapi import (
+    Description,
+    Fields,
+    base_paths,
+    fields,
+    items,
+    pattern_of,
+    text,
+)
 from proxy.rules.paths import PathPattern
 from proxy.rules.rule import RuleFields
 
 WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 _SOURCES = ("header", "query", "querystring", "path", "cookie", "body", "formdata")
-_NAMED = re.compile(
+# These patterns are heuristics. A name that matches this one is a key for certain.
+_KEY_NAME = re.compile(
     r"idempoten(?:c[ey]|t)(?:.?(?:key|id|token))?\W*$|dedup\w{0,20}(?:key|id)$", re.I
 )
+# A name like this is a key if its description mentions idempotency.
 _LIKE_A_KEY = re.compile(r"(?:key|token|nonce|(?:request|unique|operation|retry).?id)$", re.I)
 _CREDENTIAL = re.compile(r"authorization|api.?(?:key|token)|(?:auth|access).?(?:key|token)", re.I)
-_OF_A_REQUEST = re.compile(
+# A header like this is taken for the key when there is nothing better.
+_PER_REQUEST_HEADER = re.compile(
     r"(?:payment|request|operation|retry|unique).?key$|\w\w-request-id$", re.I
 )
-_LASTING = re.compile(
+# Words that suggest a value which is the same in all of a caller's requests.
+_CONSTANT_HEADER = re.compile(
     r"secret|public|private|app|client|merchant|tenant|account|subscription|partner|licen[sc]e|"
     r"user|session|shop|store|site|org|project|partition|sign|crypt|consumer|service|developer",
     re.I,
 )
-_CHANGING = re.compile(r"signature|timestamp|nonce|hmac|digest|[cx]srf|\bdate\b", re.I)
+_CHANGES_IN_A_RETRY = re.compile(r"signature|timestamp|nonce|hmac|digest|[cx]srf|\bdate\b", re.I)
 _READABLE_BODY = re.compile(r"json|x-www-form-urlencoded|\*/\*")
 
 
 class Parameter(NamedTuple):
-    """A member of a body counts as one too."""
+    """A header, a query parameter or a member of a body. `str` gives its selector."""
 
     source: str
     name: str
     is_required: bool
-    about: Fields  # its description and schema
+    spec: Fields  # its description and schema
 
     def __str__(self) -> str:
         return f"{self.source}:{self.name}"
@@ -51,12 +67,15 @@ class WriteOperation(NamedTuple):
     has_only_key: bool  # its body has no other member
 
 
-class Survey:
-    """Raises BadInput."""
+class ApiSummary:
+    """The operations that write, the selectors that identify a caller, and notes for the user.
+
+    The constructor raises BadInput.
+    """
 
     def __init__(self, description: Description) -> None:
         self._description, root = description, description.root
-        self.notes: dict[str, None] = {}  # what it could not tell; each once, in order
+        self.notes: dict[str, None] = {}  # Used as an ordered set.
         self.scope: dict[str, str] = {}  # by the selector in lower case
         self._schemes = fields(fields(root.get("components")).get("securitySchemes"))
         self._schemes = self._schemes or fields(root.get("securityDefinitions"))
@@ -81,12 +100,14 @@ class Survey:
                 servers = items(operation.get("servers")) or items(path.get("servers")) or on_root
                 if id(servers) not in bases:
                     bases[id(servers)] = base_paths(servers)
-                facts = self._facts(path, operation)
+                facts = self._read_operation(path, operation)
                 for base in bases[id(servers)]:
                     self._description.spend(20)
                     yield WriteOperation(method, pattern_of(base, text(template)), *facts)
 
-    def _facts(self, path: Fields, operation: Fields) -> tuple[Parameter | None, bool, bool]:
+    def _read_operation(
+        self, path: Fields, operation: Fields
+    ) -> tuple[Parameter | None, bool, bool]:
         follow, root = self._description.follow, self._description.root
         for requirement in items(operation.get("security", root.get("security"))):
             self._description.spend(1 + len(fields(requirement)))
@@ -104,23 +125,26 @@ class Survey:
 
         content = fields(follow(operation.get("requestBody")).get("content"))
         readable = [fields(each) for kind, each in content.items() if _READABLE_BODY.search(kind)]
-        readable += [each.about for each in inputs if each.source == "body"]
+        readable += [each.spec for each in inputs if each.source == "body"]
         members = [each for body in readable for each in self._members(body.get("schema"))]
         members += [each._replace(source="body") for each in inputs if each.source == "formdata"]
         key = self._key_among(members, may_guess=False)
         has_only_key = key is not None and len({each.name for each in members}) == 1
         key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
-        has_file = any(each.about.get("type") == "file" for each in inputs)
+        has_file = any(each.spec.get("type") == "file" for each in inputs)
         return key, has_file or bool(content and not readable), has_only_key
 
-    def _parameter(self, about: Fields) -> Parameter:
-        name, source = text(about.get("name")), text(about.get("in")).lower()
+    def _parameter(self, spec: Fields) -> Parameter:
+        name, source = text(spec.get("name")), text(spec.get("in")).lower()
         if source not in _SOURCES:
             self._note(f"The parameter {name} is left out: OpenAPI has no `in: {source}`.")
-        return Parameter(source, name, _is_true(about.get("required")), about)
+        return Parameter(source, name, _is_true(spec.get("required")), spec)
 
     def _members(self, schema: Any, *, is_needed: bool = True) -> list[Parameter]:
-        """Of all its parts. One that only some variants demand is not required."""
+        """The members of a body's schema, including those under allOf, oneOf and anyOf.
+
+        A member that only some of the alternatives require does not count as required.
+        """
         waiting, seen = [(schema, True)], set()
         members: Fields = {}
         required: set[str] = set()
@@ -142,23 +166,23 @@ class Survey:
 
     def _nested_key(self, members: list[Parameter]) -> Parameter | None:
         for outer in members:
-            for inner in self._members(outer.about, is_needed=False):
-                if _NAMED.search(inner.name) and "." not in outer.name + inner.name:
+            for inner in self._members(outer.spec, is_needed=False):
+                if _KEY_NAME.search(inner.name) and "." not in outer.name + inner.name:
                     name = f"{outer.name}.{inner.name}"
                     key = Parameter(
-                        "body", name, outer.is_required and inner.is_required, inner.about
+                        "body", name, outer.is_required and inner.is_required, inner.spec
                     )
                     return key if self._can_select(str(key)) else None
         return None
 
     def _key_among(self, inputs: list[Parameter], *, may_guess: bool) -> Parameter | None:
         inputs = [each for each in inputs if str(each).lower() not in self.scope]
-        found = [each for each in inputs if _NAMED.search(each.name) and not _is_flag(each)]
+        found = [each for each in inputs if _KEY_NAME.search(each.name) and not _is_flag(each)]
         found += [
             each
             for each in inputs
             if _LIKE_A_KEY.search(each.name)
-            and "idempoten" in text(each.about.get("description")).lower()
+            and "idempoten" in text(each.spec.get("description")).lower()
         ]
         if may_guess:
             found = [each for each in inputs if each.source == "header" and _might_be_key(each)]
@@ -175,18 +199,23 @@ class Survey:
         return None
 
     def _use_scheme(self, name: str) -> None:
+        """Add to the scope whatever carries this security scheme's credential."""
         if name in self._used:
             return
         self._used.add(name)
         scheme = self._description.follow(self._schemes.get(name))
         kind, source = text(scheme.get("type")).lower(), text(scheme.get("in")).lower()
-        way = text(scheme.get("scheme")).lower()
+        http_scheme = text(scheme.get("scheme")).lower()
         if kind == "apikey" and source in ("header", "query", "cookie"):
             self._add_to_scope(f"{source}:{text(scheme.get('name'))}")
         elif kind in ("http", "basic", "oauth2", "openidconnect"):
             self._add_to_scope("header:Authorization")
             is_jwt = "jwt" in text(scheme.get("bearerFormat")).lower()
-            if is_jwt or kind in ("oauth2", "openidconnect") or way not in ("", "basic", "bearer"):
+            if (
+                is_jwt
+                or kind in ("oauth2", "openidconnect")
+                or http_scheme not in ("", "basic", "bearer")
+            ):
                 self._note(
                     "Authorization may change between a payment and its retry, which is caught "
                     "only if the key holds a UUID. Better: `jwt:` with `scope: jwt:sub`, or "
@@ -199,7 +228,7 @@ class Survey:
             )
 
     def _add_to_scope(self, selector: str) -> None:
-        if _CHANGING.search(selector):
+        if _CHANGES_IN_A_RETRY.search(selector):
             self._note(f"{selector} is left out of `scope`: it seems to change in a retry.")
         elif self._can_select(selector):
             is_header = selector.startswith("header:")
@@ -223,12 +252,12 @@ def _is_true(value: Any) -> bool:
 
 
 def _is_flag(given: Parameter) -> bool:
-    return "boolean" in (given.about.get("type"), fields(given.about.get("schema")).get("type"))
+    return "boolean" in (given.spec.get("type"), fields(given.spec.get("schema")).get("type"))
 
 
 def _might_be_key(header: Parameter) -> bool:
-    """A header that is the same on every request would make all payments one."""
-    if _OF_A_REQUEST.search(header.name):
+    """Guess cautiously: taking a constant header for the key would make all payments one."""
+    if _PER_REQUEST_HEADER.search(header.name):
         return True
     is_like = re.search(r"key$|request.?id$", header.name, re.I)
-    return header.is_required and bool(is_like) and not _LASTING.search(header.name)
+    return header.is_required and bool(is_like) and not _CONSTANT_HEADER.search(header.name)

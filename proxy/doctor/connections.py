@@ -1,4 +1,4 @@
-"""Whether the issuers' keys can be read, and the probes' databases reached."""
+"""Checks that the backend, the token issuers' key sets and the probes' databases are reachable."""
 
 import asyncio
 from collections import defaultdict
@@ -6,17 +6,36 @@ from contextlib import closing
 
 from proxy.config import Settings
 from proxy.doctor.findings import Finding, counted, error, listed, ok
-from proxy.errors import NoResponse
+from proxy.errors import NoResponse, NotSent, SetupError
+from proxy.gateway.forwarder import client_for
 from proxy.http.outbound import OutboundClient
 from proxy.rules.sections import Jwt
 from proxy.rules.tokens import read_listed, usable_keys
 from proxy.store.ledger import Ledger
 
-_TIMEOUT_S = 5
+
+async def check_backend(settings: Settings) -> Finding:
+    """Connect, but send no request, since any request might have an effect."""
+    url = settings.upstream.url
+    try:
+        (await client_for(settings.upstream).connect()).close()
+    except SetupError as failure:
+        return error("backend", f"The TLS files for {url} cannot be used.", str(failure))
+    except NotSent as why:
+        trust = " For a private authority, set upstream.ca_file." if "https:" in url else ""
+        return error(
+            "backend",
+            f"The backend at {url} takes no connection: {why}.",
+            f"Start it or correct upstream.url, and run this where the proxy runs.{trust}",
+        )
+    return ok("backend", f"The backend at {url} takes connections.")
 
 
-async def examine(settings: Settings) -> list[Finding]:
-    """A finding names routes, since a URL may hold a secret."""
+_TIMEOUT_S = 5  # The same time that a real probe has.
+
+
+async def check_others(settings: Settings) -> list[Finding]:
+    """Check key sets and probe databases. Findings name routes, as a URL may hold a secret."""
     checks: dict[Jwt, list[str]] = defaultdict(list)
     databases: dict[str, list[str]] = defaultdict(list)
     for rule in (rule for rule in settings.rules if rule.mode != "off"):
@@ -34,8 +53,8 @@ async def examine(settings: Settings) -> list[Finding]:
 
 async def _key_set(check: Jwt, routes: str) -> Finding:
     try:
-        with closing(OutboundClient()) as questions:
-            keys = usable_keys(await read_listed(check, questions.fetch), check)
+        with closing(OutboundClient()) as client:
+            keys = usable_keys(await read_listed(check, client.fetch), check)
         if keys:
             return ok("jwks", f"On {routes}: the JWKS has {counted(len(keys), 'signing key')}.")
         cause = "it has no key that can verify a signature"
@@ -53,10 +72,10 @@ async def _database(url: str, routes: str) -> Finding:
     try:
         with closing(Ledger(url)) as ledger:
             await ledger.rows("SELECT 1", (), _TIMEOUT_S)
-    except NoResponse as fault:
+    except NoResponse as failure:
         return error(
             "probe-database",
-            f"On {routes}: the probe cannot ask, so doubts would stay: {str(fault).rstrip('.')}.",
+            f"On {routes}: the probe cannot ask, so doubts would stay: {str(failure).rstrip('.')}.",
             "Correct probe.database_url, and run this where the proxy runs.",
         )
     return ok("probe-database", f"On {routes}: the probe's database answers.")

@@ -1,4 +1,8 @@
-"""A sample payment, from a .http file as the editors of VS Code and JetBrains keep it."""
+"""Reads the sample payment for `verify` from a .http file, as VS Code and JetBrains write them.
+
+A file may hold several requests, separated by `###`, along with comments, `@name = value` variables
+and `< file` includes. The sample is the one request that contains `{{key}}`.
+"""
 
 import base64
 import os
@@ -12,24 +16,26 @@ from typing import Self
 from urllib.parse import quote
 
 from proxy.messages import FRAMING, HEADER_NAME, OutboundRequest
-from proxy.onboarding.inputs import BadInput, text_of
+from proxy.onboarding.files import BadInput, read_text
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20  # Arbitrary, and far more than a payment needs.
 KEY = "{{key}}"
 
 _UUID = "{{$uuid}}"  # like the key, new for each payment and the same in its retries
-_MAX_NESTING = 10
+_MAX_NESTING = 10  # Of variables within variables. Arbitrary.
 _VARIABLE = re.compile(r"\{\{[ \t]*([$\w][\w.$ -]{0,200})\}\}")
 _DEFINITION = re.compile(r"\s*@([\w.-]+)\s*=(.*)")
 _COMMENT = re.compile(r"\s*(#|//)")
 _REQUEST_LINE = re.compile(r"([A-Za-z]+)\s+(?:https?://[^/?#]+|[\w.:\[\]-]+(?=/)|(?=/))(.*)", re.I)
-_SCRIPT = re.compile(r"(>|>>!?|<>) +(\{%|[\w./])")  # what an editor does with the answer
+_SCRIPT = re.compile(r"(>|>>!?|<>) +(\{%|[\w./])")  # An editor's handler for the response.
 
 Lines = list[tuple[int, str]]
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A request that still has its `{{key}}` placeholder."""
+
     method: str
     target: str
     headers: tuple[tuple[str, str], ...]
@@ -58,6 +64,7 @@ class Sample:
 
 
 def header_of(line: str) -> tuple[str, str] | None:
+    """Parse `NAME: VALUE`, or return None if the line is not a valid header."""
     name, colon, value = (each.strip() for each in line.partition(":"))
     if not (colon and HEADER_NAME.fullmatch(name) and value.replace("\t", " ").isprintable()):
         return None
@@ -70,7 +77,11 @@ def header_of(line: str) -> tuple[str, str] | None:
 
 
 def read_sample(path: Path, upstream: str) -> Sample:
-    """Of a full URL only the path counts, less `upstream`'s own. Raises BadInput."""
+    """Read the sample. Raises BadInput.
+
+    The host in a full URL is ignored, so a file that names production sends nothing there. If the
+    URL starts with `upstream`, all of that is removed, since the proxy adds the upstream's path.
+    """
     file = _HttpFile(path)
     lines = file.payment()
     (number, first), rest = lines[0], lines[1:]
@@ -107,16 +118,16 @@ class _HttpFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._variables: dict[str, str] = {}
-        self._room = MAX_BYTES  # for all that variables and files add
+        self._bytes_left = MAX_BYTES  # for all that variables and files add
         blocks: list[Lines] = [[]]
-        for number, line in enumerate(re.split(r"\r\n?|\n", text_of(path, MAX_BYTES)), 1):
+        for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, MAX_BYTES)), 1):
             if line.lstrip().startswith("###"):
                 blocks.append([])
             elif not blocks[-1] and (defined := _DEFINITION.fullmatch(line)):
                 self._variables[defined[1]] = defined[2].strip()
             elif blocks[-1] or (line.strip() and not _COMMENT.match(line)):
                 blocks[-1].append((number, line))
-        self._requests = [self._without_remarks(block) for block in blocks if block]
+        self._requests = [self._without_comments(block) for block in blocks if block]
 
     def payment(self) -> Lines:
         """The one request with a key, with its variables filled in."""
@@ -130,11 +141,11 @@ class _HttpFile:
             raise BadInput(self._path, message, keyed[1][0][0])
         for number, line in keyed[0]:
             if unknown := _VARIABLE.search(line.replace(KEY, "").replace(_UUID, "")):
-                cure = "define it above the request as @NAME = VALUE, or write its value here"
-                raise BadInput(self._path, f"{unknown[0]} has no value; {cure}", number)
+                fix = "define it above the request as @NAME = VALUE, or write its value here"
+                raise BadInput(self._path, f"{unknown[0]} has no value; {fix}", number)
         return keyed[0]
 
-    def _without_remarks(self, block: Lines) -> Lines:
+    def _without_comments(self, block: Lines) -> Lines:
         lines: Lines = []
         is_body = False
         for number, line in block:
@@ -142,8 +153,8 @@ class _HttpFile:
             if _SCRIPT.match(line):
                 break
             if is_body and (included := re.fullmatch(r"<@? +([\w./].*)", line)):
-                line = self._spent(
-                    text_of(self._path.parent / included[1].strip(), MAX_BYTES), number
+                line = self._counted(
+                    read_text(self._path.parent / included[1].strip(), MAX_BYTES), number
                 )
             if is_body or not _COMMENT.match(line):
                 lines.append((number, line))
@@ -153,7 +164,7 @@ class _HttpFile:
 
     def _filled(self, line: str, number: int) -> str:
         for _ in range(_MAX_NESTING):
-            line = _VARIABLE.sub(lambda found: self._spent(self._value(found), number), line)
+            line = _VARIABLE.sub(lambda found: self._counted(self._value(found), number), line)
         return line
 
     def _value(self, found: re.Match[str]) -> str:
@@ -168,9 +179,10 @@ class _HttpFile:
                 return os.environ.get(name, found[0])
         return self._variables.get(found[1].strip(), found[0])
 
-    def _spent(self, text: str, number: int) -> str:
-        self._room -= len(text)
-        if self._room < 0:
+    def _counted(self, text: str, number: int) -> str:
+        """Count added text towards the limit, since nested variables can expand enormously."""
+        self._bytes_left -= len(text)
+        if self._bytes_left < 0:
             expected = f"expected variables and files to add at most {MAX_BYTES >> 20} MiB"
             raise BadInput(self._path, expected, number)
         return text
