@@ -1,69 +1,72 @@
-"""One pass over a request body: its digest, and the values that `body:` selectors name.
+"""A request's fingerprint, and the values in its body that `body:` selectors name.
 
-What recent bodies were found to hold, so that a retry of the same bytes is not parsed.
+`examine` reads a body once for both. A body that has no canonical form, such as malformed JSON or
+an image, is compared by its bytes. `fingerprint` then adds the method, the path and the query.
 """
 
 from codecs import BOM_UTF8
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from proxy.bodies import canonical_json, large_json
-from proxy.bodies.forms import Pair, Unreadable, form_in_pieces, parse_form, parse_multipart
-from proxy.bodies.sorter import Sorter
+from proxy.bodies.forms import (
+    Pair,
+    Unreadable,
+    canonical_form,
+    form_in_pieces,
+    parse_form,
+    parse_multipart,
+)
 from proxy.core.records import RecordPolicy
 from proxy.messages import Body
 
 Fields = dict[str, list[str]]
-_Read = tuple[Iterable[bytes] | None, Fields]  # the canonical form in pieces, if there is one
+_Read = tuple[Iterable[bytes] | None, Fields]  # The canonical form in pieces, if there is one.
 
+# Both are arbitrary, but stored records depend on them.
 MAX_REPEATS = 100
-_LONG_VALUE = 16384  # characters; part of the stored format
+_LONG_VALUE_CHARACTERS = 16384
 
 
 class ParsedBody(NamedTuple):
     digest: bytes
     fields: Fields
-    unreadable: str | None = None  # why the wanted fields could not be read
+    unreadable: str | None = None  # Why the wanted fields could not be read.
 
 
-def examine(body: Body, terms: RecordPolicy, wanted: tuple[str, ...] = ()) -> ParsedBody:
+def examine(body: Body, policy: RecordPolicy, wanted: tuple[str, ...] = ()) -> ParsedBody:
+    """The body's digest under this policy, and the values at each of the `wanted` paths."""
     canonical: Iterable[bytes] | None = None
     fields: Fields = {}
     unreadable = None
-    if body.content and (wanted or terms.compare == "canonical"):
+    if body.content and (wanted or policy.compare == "canonical"):
         try:
-            canonical, found = _read(body, terms.ignore, wanted)
+            canonical, found = _read(body, policy.ignore, wanted)
             fields = found and {path: _bounded(values) for path, values in found.items()}
         except Unreadable as error:
             unreadable = str(error) if wanted else None
-    if terms.compare == "none":
-        digest = b""
-    elif terms.compare == "canonical" and canonical is not None:
-        digest = _digest(canonical)
-    else:
-        digest = _digest((b"bytes:", body.content))
-    return ParsedBody(digest, fields, unreadable)
-
-
-def _digest(pieces: Iterable[bytes]) -> bytes:
+    if policy.compare == "none":
+        return ParsedBody(b"", fields, unreadable)
+    if policy.compare == "bytes" or canonical is None:
+        canonical = (b"bytes:", body.content)
     digest = sha256()
-    for piece in pieces:
+    for piece in canonical:
         digest.update(piece)
-    return digest.digest()
+    return ParsedBody(digest.digest(), fields, unreadable)
 
 
 def _bounded(values: list[str]) -> list[str]:
-    """A huge value ends in its digest: it stays as distinct, but costs the event loop little."""
+    """Cuts a huge value short and adds its digest, so it stays distinct but is cheap to handle."""
     if len(values) > MAX_REPEATS:
         raise Unreadable(f"a field is repeated more than {MAX_REPEATS} times")
     return [
         value
-        if len(value) <= _LONG_VALUE
-        else value[:_LONG_VALUE] + sha256(value.encode(errors="surrogatepass")).hexdigest()
+        if len(value) <= _LONG_VALUE_CHARACTERS
+        else value[:_LONG_VALUE_CHARACTERS]
+        + sha256(value.encode(errors="surrogatepass")).hexdigest()
         for value in values
     ]
 
@@ -85,19 +88,17 @@ def _read(body: Body, ignore: tuple[str, ...], wanted: tuple[str, ...]) -> _Read
 
 
 def _read_json(content: bytes, ignore: tuple[str, ...], wanted: tuple[str, ...]) -> _Read:
-    if not (ignore or wanted) and len(content) <= large_json.WHOLE_BYTES:  # most payments
-        return (b"json:", canonical_json.read(content.removeprefix(BOM_UTF8))[1]), {}
-    paths = canonical_json.Paths.of(wanted, ignore)
-    pieces, found = large_json.read(content, paths)
+    content = content.removeprefix(BOM_UTF8)
+    if not (ignore or wanted) and len(content) <= large_json.WHOLE_BYTES:  # Most payments.
+        return (b"json:", canonical_json.read(content)[1]), {}
+    pieces, found = large_json.read(content, wanted, ignore)
     return (b"json:", *pieces), {path: _as_values(found.get(path)) for path in wanted}
 
 
 def _as_values(value: Any) -> list[str]:
-    if value is None:
-        return []
     if isinstance(value, dict | list):
         raise Unreadable("an object or a list stands where this route reads one value")
-    return [value if isinstance(value, str) else canonical_json.plain(value)]
+    return [] if value is None else [canonical_json.text_of(value)]
 
 
 def _form_names(*paths: str) -> set[str]:
@@ -141,26 +142,6 @@ def _read_multipart(body: Body, ignore: tuple[str, ...], wanted: tuple[str, ...]
     return (b"multipart:", *digests), fields
 
 
-def canonical_form(pieces: Iterable[list[Pair]]) -> Iterator[bytes]:
-    """The order of different names does not count; the order of one name's values does."""
-    sorter: Sorter[bytes] = Sorter()
-    for pairs in pieces:
-        by_name: defaultdict[str, list[str]] = defaultdict(list)
-        for name, value in pairs:
-            by_name[name].append(
-                f"{len(name)}:{name}-"
-                if value is None
-                else f"{len(name)}:{name}{len(value)}:{value}"
-            )
-        sorter.add(
-            [
-                (name, "".join(texts).encode(errors="surrogatepass"))
-                for name, texts in by_name.items()
-            ]
-        )
-    return map(itemgetter(1), sorter)
-
-
 def fingerprint(method: str, path: str, query: str, body_digest: bytes) -> bytes:
     head = f"request{len(method)}:{method}{len(path)}:{path}".encode(errors="surrogatepass")
     form = b"".join(canonical_form([parse_form(query)])) if query else b""
@@ -169,18 +150,21 @@ def fingerprint(method: str, path: str, query: str, body_digest: bytes) -> bytes
 
 Label = tuple[bytes, str, str, str, tuple[str, ...], tuple[str, ...]]
 
+# These arbitrary bounds keep the cache to a few MiB, whatever callers send.
 MAX_BODIES = 4096
-_MAX_CHARACTERS = 512  # of one body's headers and fields, which its sender chooses
-_CHARACTERS_FOR_A_VALUE = 50  # the memory that even an empty one takes
+_MAX_CHARACTERS = 512  # For one body's headers and fields together.
+_CHARACTERS_FOR_A_VALUE = 50  # Even an empty string takes this many bytes.
 
 
-def label_of(body: Body, terms: RecordPolicy, wanted: tuple[str, ...]) -> Label:
+def label_of(body: Body, policy: RecordPolicy, wanted: tuple[str, ...]) -> Label:
     """All that `examine` depends on. The body itself is not kept."""
     content, content_type, encoding = body
-    return sha256(content).digest(), content_type, encoding, terms.compare, terms.ignore, wanted
+    return sha256(content).digest(), content_type, encoding, policy.compare, policy.ignore, wanted
 
 
 class RecentBodies:
+    """What `examine` found in recent bodies, so that a retry of the same bytes is not parsed."""
+
     def __init__(self) -> None:
         self._examined: OrderedDict[Label, ParsedBody] = OrderedDict()
         self.get = self._examined.get

@@ -1,15 +1,20 @@
 """Queries, URL-encoded forms and multipart bodies, read strictly enough to be compared."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from email.message import Message
+from operator import itemgetter
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-MAX_PARTS = 1000
-MAX_PARAMETERS_LENGTH = 1024  # the standard library reads parameters in quadratic time
+from proxy.bodies.sorter import Sorter
 
-_PIECE_BYTES = 128 * 1024
+# Multipart past these arbitrary bounds is compared by its bytes, so stored records depend on them.
+MAX_PARTS = 1000
+MAX_PARAMETERS_LENGTH = 1024  # The standard library reads parameters in quadratic time.
+
+_PIECE_BYTES = 128 * 1024  # How much of a form is parsed at once. The size is arbitrary.
 _PERCENT = ord("%")
 
 
@@ -26,13 +31,13 @@ def parse_form(text: str) -> list[Pair]:
 
 
 def form_in_pieces(content: bytes) -> Iterator[list[Pair]]:
-    """As `parse_form`, so many at a time that the worst form takes little memory."""
+    """As `parse_form`, but a piece at a time, so that even the worst form takes little memory."""
     return map(_pairs, _pieces(content, b"&"))
 
 
 def _pairs(content: bytes) -> list[Pair]:
     fields = content.replace(b"+", b" ").split(b"&")
-    read: dict[bytes, Pair] = {}  # the shortest fields are the dearest, and must repeat
+    read: dict[bytes, Pair] = {}  # Very many fields must be short, and so repeat.
     for field in fields:
         if field not in read:
             name, equals, value = field.partition(b"=")
@@ -42,7 +47,7 @@ def _pairs(content: bytes) -> list[Pair]:
 
 def _decode(raw: bytes) -> str:
     if _PERCENT in raw:
-        if len(raw) > _PIECE_BYTES:  # unquoting takes 200 bytes for each %
+        if len(raw) > _PIECE_BYTES:  # Unquoting takes 200 bytes of memory for each %.
             raw = b"".join(map(unquote_to_bytes, _pieces(raw, b"%")))
         else:
             raw = unquote_to_bytes(raw)
@@ -55,6 +60,26 @@ def _pieces(content: bytes, before: bytes) -> Iterator[bytes]:
         yield content[start:end]
         start = end
     yield content[start:]
+
+
+def canonical_form(pieces: Iterable[list[Pair]]) -> Iterator[bytes]:
+    """The order of different names does not count; the order of one name's values does."""
+    sorter: Sorter[bytes] = Sorter()
+    for pairs in pieces:
+        by_name: defaultdict[str, list[str]] = defaultdict(list)
+        for name, value in pairs:
+            by_name[name].append(
+                f"{len(name)}:{name}-"
+                if value is None
+                else f"{len(name)}:{name}{len(value)}:{value}"
+            )
+        sorter.add(
+            [
+                (name, "".join(texts).encode(errors="surrogatepass"))
+                for name, texts in by_name.items()
+            ]
+        )
+    return map(itemgetter(1), sorter)
 
 
 class FormPart(NamedTuple):

@@ -1,14 +1,21 @@
-"""A path such as `order.items.0.id` names a member of parsed JSON.
+"""Finding and setting members of JSON.
 
-Finding values in JSON text, so that they keep their exact characters.
+A path such as `order.items.0.id` names a member of a parsed document. Where a value must keep its
+exact characters, as in a stored response, `children` and `with_members` work on the text itself.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+import msgspec
+
 from proxy.bodies.forms import Unreadable
+
+NOT_JSON = "it is not valid JSON"
 
 
 def member(value: Any, names: list[str]) -> Any:
@@ -24,21 +31,18 @@ def member(value: Any, names: list[str]) -> Any:
 
 
 def remove(document: Any, names: list[str]) -> None:
-    """Only an object's member: a list keeps its items."""
+    """Removes a member of an object. A list keeps all its items."""
     parent = member(document, names[:-1])
     if isinstance(parent, dict):
         parent.pop(names[-1], None)
 
 
 def texts_at(document: Any, path: str) -> list[str]:
-    """A member as a selector's value. An object or a list is none."""
+    """A member as a selector's value. An object or a list gives no value."""
     value = member(document, path.split("."))
     if value is None or value == "" or isinstance(value, dict | list):
         return []
     return [str(value).lower() if isinstance(value, bool) else str(value)]
-
-
-NOT_JSON = "it is not valid JSON"
 
 
 def not_json(_: str) -> NoReturn:
@@ -47,6 +51,9 @@ def not_json(_: str) -> NoReturn:
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SKIPPING = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=not_json)
+_UNPARSED_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_BEFORE_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
+_AFTER_LAST_VALUE = re.compile(rb"\s*\}")
 
 
 class Child(NamedTuple):
@@ -66,7 +73,7 @@ def valid_text(body: bytes) -> str | None:
 
 
 def children(text: str) -> Iterator[Child]:
-    """Where each value of a valid JSON object or array stands, to use its exact characters."""
+    """Where each value of a valid JSON object or array stands."""
     at = _skip_space(text, 0)
     opening = text[at]
     if opening not in "{[":
@@ -82,6 +89,50 @@ def children(text: str) -> Iterator[Child]:
         at, index = _skip_space(text, end), index + 1
         if text[at] == ",":
             at = _skip_space(text, at + 1)
+
+
+def with_members(body: bytes, members: Mapping[str, Any]) -> bytes:
+    """Sets members of a JSON object, and changes no other character. Any other body is kept."""
+    content = body.removeprefix(BOM_UTF8)
+    if (present := _members_of(content)) is None:
+        return body
+    view, pieces, copied = memoryview(content), list[bytes | memoryview](), 0
+    for name, start, end in present:
+        if name in members:
+            pieces += [view[copied:start], json.dumps(members[name]).encode()]
+            copied = end
+    names = {each.name for each in present}
+    added = [f"{json.dumps(k)}:{json.dumps(v)}" for k, v in members.items() if k not in names]
+    addition = ("," if present and added else "") + ",".join(added)
+    end = present[-1].end if present else content.index(b"{") + 1
+    return b"".join([*pieces, view[copied:end], addition.encode(), view[end:]])
+
+
+def _members_of(content: bytes) -> list[Child] | None:
+    """Where an object's values stand, counted in bytes. None if this is not a JSON object."""
+    # msgspec finds the values thirty times as fast as `children`, though not their positions.
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        if not content.isascii():
+            content.decode()  # msgspec does not check the UTF-8 of a value that it skips.
+        found, end = [], 0
+        for name, value in _UNPARSED_MEMBERS.decode(content).items():
+            before = _BEFORE_VALUE.match(content, end)
+            if not (before and content.startswith(value, before.end())):
+                break
+            end = before.end() + len(value)
+            found.append(Child(name, before.end(), end))
+        if _AFTER_LAST_VALUE.match(content, end):
+            return found
+    # This leaves the rare object that is empty, repeats a name or has half of a surrogate pair.
+    text = valid_text(content)
+    if text is None or not content.lstrip().startswith(b"{"):
+        return None
+    found, end, end_in_text = [], 0, 0
+    for child in children(text):
+        start = end + len(text[end_in_text : child.start].encode())
+        end, end_in_text = start + len(text[child.start : child.end].encode()), child.end
+        found.append(Child(child.name, start, end))
+    return found
 
 
 def _skip_space(text: str, at: int) -> int:

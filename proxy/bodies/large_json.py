@@ -1,39 +1,58 @@
-"""The canonical text of JSON of any size. Parsed whole, 10 MiB of brackets would take 600 MiB.
+"""The canonical text of JSON that is too large to parse whole, and the members that a rule names.
 
-A large container is read in runs: as many whole children as fit in a window, parsed together and
-then forgotten. A child that fits in no window is read in the same way.
+Parsed whole, 10 MiB of brackets would take 600 MiB. So a large container is read in runs: as many
+whole children as fit in a window are given to `canonical_json` together, and then forgotten. A
+child that fits in no window is itself read in runs.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from orjson import Fragment
 
 from proxy.bodies import canonical_json
-from proxy.bodies.canonical_json import MAX_DEPTH, REPEATS, TOO_DEEP, Paths
+from proxy.bodies.canonical_json import MAX_DEPTH, REPEATS, TOO_DEEP
 from proxy.bodies.forms import Unreadable
-from proxy.bodies.json_paths import NOT_JSON
+from proxy.bodies.json_paths import NOT_JSON, member, remove
 from proxy.bodies.sorter import Sorter
 
-WHOLE_BYTES = 256 * 1024
-MIN_WINDOW, MAX_WINDOW = 256, 64 * 1024
+WHOLE_BYTES = 256 * 1024  # The worst JSON of this size takes about 15 MiB when it is parsed whole.
+MIN_WINDOW, MAX_WINDOW = 256, 64 * 1024  # In bytes. Both are arbitrary.
 
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _SCALAR = re.compile(_STRING + rb"|[-+.\w]+")
 _SPACE = re.compile(rb"[ \t\r\n]*")
-_BETWEEN = Fragment(b"\0")  # no canonical text holds this byte
+_BETWEEN = Fragment(b"\0")  # No canonical text holds this byte, so the text can be split at it.
 
 
-def read(content: bytes, paths: Paths) -> tuple[list[bytes], dict[str, Any]]:
+class Paths(NamedTuple):
+    """The members to read and those to leave out: each path, with the names that lead to it."""
+
+    wanted: dict[str, list[str]]
+    ignored: dict[str, list[str]]
+
+    def take_from(self, document: Any) -> dict[str, Any]:
+        """The wanted members that the document has. The ignored ones are then removed from it."""
+        found = {path: member(document, names) for path, names in self.wanted.items()}
+        for names in self.ignored.values():
+            remove(document, names)
+        return {path: value for path, value in found.items() if value is not None}
+
+
+def read(
+    content: bytes, wanted: tuple[str, ...], ignored: tuple[str, ...]
+) -> tuple[list[bytes], dict[str, Any]]:
     """The canonical text in pieces, less the ignored members; and the wanted ones that it has."""
-    content = content.removeprefix(codecs.BOM_UTF8)
+    paths = Paths(
+        {path: canonical_json.names_along(path) for path in wanted},
+        {path: canonical_json.names_along(path) for path in ignored},
+    )
     if len(content) <= WHOLE_BYTES:
         document, text = canonical_json.read(content)
-        found = paths.take_from(document) if paths.wanted or paths.ignored else {}
-        return [canonical_json.write(document) if paths.ignored else text], found
+        found = paths.take_from(document)
+        return [canonical_json.write(document) if ignored else text], found
     reader = _Reader(content)
     pieces = reader.value(paths, 0)
     if reader.peek():
@@ -54,6 +73,7 @@ class _Reader:
         return self._content[self._at : self._at + 1]
 
     def value(self, paths: Paths, depth: int) -> list[bytes]:
+        """Reads the next value, and gives its canonical text in pieces."""
         value: Any
         if (opening := self.peek()) not in (b"{", b"["):
             value = self._scalar()
@@ -108,6 +128,7 @@ class _Reader:
         return [*pieces, bytes(short), b"}"]
 
     def _members(self, run: bytes, paths: Paths, depth: int) -> list[tuple[str, Any]]:
+        """Each member's name and canonical text. One call writes them all, for speed."""
         members, _ = canonical_json.read(b"{%b}" % run, depth)
         texts = dict.fromkeys(members, b"")
         self.found |= paths.take_from(members)
@@ -117,7 +138,7 @@ class _Reader:
         return list(texts.items())
 
     def _runs(self, closing: bytes) -> Iterator[bytes | None]:
-        """Goes through a container. At None, the caller is to read one child."""
+        """Goes through a container. None means that the next child must be read by itself."""
         start = self._at = self._at + 1
         if self._take(closing):
             return
@@ -137,7 +158,7 @@ class _Reader:
         if not (scalar := _SCALAR.match(self._content, self._at)):
             raise Unreadable(NOT_JSON)
         self._at = scalar.end()
-        return canonical_json.parse(scalar[0])
+        return canonical_json.read_scalar(scalar[0])
 
     def _take(self, mark: bytes) -> bool:
         is_next = self.peek() == mark

@@ -1,7 +1,17 @@
-"""Work on large bodies waits its turn in a lane, so that it stalls no payment and no lease."""
+"""Where large bodies are parsed, so that they hold up no other payment and no lease renewal.
+
+A small body is parsed at once. A larger one queues in a lane, where tenants take turns, and is
+parsed in that lane's own process. There are three lanes, by size, because parsing cannot be
+interrupted: the worst body of 10 MiB takes seconds, and in a shared queue a payment of 40 KB would
+wait for it however fair the order was.
+
+Sending an ordinary body of 100 KB to a process costs about as much as parsing it. So the lane for
+the smallest bodies works on the event loop, one job in each turn, while its jobs are brief.
+"""
 
 import asyncio
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -21,75 +31,74 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 _KIB, _MIB = 1024, 1024 * 1024
-INLINE_BYTES = 8 * _KIB
-_MEDIUM_BYTES, _LARGE_BYTES = 128 * _KIB, _MIB
-_BRIEF_S = 0.01  # the loop can spare this much in a turn, and a process would save little of it
+INLINE_BYTES = 8 * _KIB  # The worst body of this size takes a few milliseconds.
+_BRIEF_S = 0.01  # The loop can spare this much in a turn. The value is arbitrary.
 
 
 class ParsingPool:
-    """Each size has a lane of its own, so that no body waits behind much larger ones."""
-
     def __init__(self) -> None:
-        self._medium = _Lane(0.5, 8 * _MIB, may_use_loop=True)
-        self._large, self._huge = _Lane(1, 24 * _MIB), _Lane(10, 48 * _MIB)
+        # Each lane takes bodies about ten times as large as the last. The figures are arbitrary.
+        self._lanes = {
+            128 * _KIB: _Lane(max_wait_s=0.5, burst_bytes=8 * _MIB, may_use_loop=True),
+            _MIB: _Lane(max_wait_s=1, burst_bytes=24 * _MIB),
+            math.inf: _Lane(max_wait_s=10, burst_bytes=48 * _MIB),
+        }
 
-    def check_room(self, size: int, parties: QuotaKeys) -> None:
+    def check_room(self, size: int, quota_keys: QuotaKeys) -> None:
         """Raises Overloaded if new work of this size would not have its turn in time."""
         if size > INLINE_BYTES:
-            self._lane_for(size).check_room(size, parties)
+            self._lane_for(size).check_room(size, quota_keys)
 
     async def run(
         self,
         size: int,
-        parties: QuotaKeys,
+        quota_keys: QuotaKeys,
         work: Callable[[*Arguments], Result],
         *arguments: *Arguments,
     ) -> Result:
         """Raises Overloaded only if the work itself fails for want of memory or a process."""
         if size <= INLINE_BYTES:
             return work(*arguments)
-        return await self._lane_for(size).run(size, parties, work, *arguments)
+        return await self._lane_for(size).run(size, quota_keys, work, *arguments)
 
     def close(self) -> None:
-        for lane in (self._medium, self._large, self._huge):
+        for lane in self._lanes.values():
             lane.close()
 
     def _lane_for(self, size: int) -> "_Lane":
-        if size <= _MEDIUM_BYTES:
-            return self._medium
-        return self._large if size <= _LARGE_BYTES else self._huge
+        return next(lane for largest, lane in self._lanes.items() if size <= largest)
 
 
 class _Lane:
-    """One job at a time, so a failure ends one. Its process starts when it is first needed."""
+    """Runs one job at a time, so a crash fails only one. Its process starts when first needed."""
 
-    def __init__(self, patience_s: float, burst_bytes: int, *, may_use_loop: bool = False) -> None:
-        """`burst_bytes` may wait however slow the lane has been."""
-        self._backlog = Backlog(patience_s, least=burst_bytes, first_guess=burst_bytes)
+    def __init__(self, max_wait_s: float, burst_bytes: int, *, may_use_loop: bool = False) -> None:
+        """It admits what it can parse in `max_wait_s`, and always at least `burst_bytes`."""
+        self._backlog = Backlog(max_wait_s, least=burst_bytes, first_guess=burst_bytes)
         self._turn = asyncio.Lock()
         self._own_turns: WeakValueDictionary[QuotaKeys, asyncio.Lock] = WeakValueDictionary()
         self._may_use_loop, self._was_brief = may_use_loop, True
         self._pool: ProcessPoolExecutor | None = None
 
-    def check_room(self, size: int, parties: QuotaKeys) -> None:
+    def check_room(self, size: int, quota_keys: QuotaKeys) -> None:
         backlog = self._backlog
-        if backlog.used and not (backlog.has_room(size) and backlog.is_fair(parties, size)):
+        if backlog.used and not (backlog.has_room(size) and backlog.is_fair(quota_keys, size)):
             raise Overloaded("parsing")
 
     async def run(
         self,
         size: int,
-        parties: QuotaKeys,
+        quota_keys: QuotaKeys,
         work: Callable[[*Arguments], Result],
         *arguments: *Arguments,
     ) -> Result:
-        self._backlog.take(parties, size)
+        self._backlog.take(quota_keys, size)
         try:
             # A tenant's jobs queue for the lane one by one, so that tenants take turns in it.
-            async with self._own_turns.setdefault(parties, asyncio.Lock()), self._turn:
+            async with self._own_turns.setdefault(quota_keys, asyncio.Lock()), self._turn:
                 began = time.monotonic()
                 if self._may_use_loop and self._was_brief:
-                    await asyncio.sleep(0)  # all else that is ready goes first
+                    await asyncio.sleep(0)  # Everything else that is ready goes first.
                     result, self._was_brief = timed(work, *arguments)
                 else:
                     result, self._was_brief = await self._in_process(work, *arguments)
@@ -100,7 +109,7 @@ class _Lane:
             self.close()
             raise Overloaded("parsing") from None
         finally:
-            self._backlog.take(parties, -size)
+            self._backlog.take(quota_keys, -size)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -119,7 +128,7 @@ class _Lane:
 def timed(work: Callable[[*Arguments], Result], *arguments: *Arguments) -> tuple[Result, bool]:
     """The result, and whether the work was brief."""
     began = time.thread_time()
-    gc.disable()  # parsing makes many containers and no cycles, so looking for any is wasted
+    gc.disable()  # Parsing makes many containers and no cycles, so collecting would be wasted.
     try:
         return work(*arguments), time.thread_time() - began < _BRIEF_S
     finally:
@@ -127,7 +136,7 @@ def timed(work: Callable[[*Arguments], Result], *arguments: *Arguments) -> tuple
 
 
 def _follow_parent() -> None:
-    """Live through the parent's drain, and end with it even if it is killed."""
+    """Keeps a process working while its parent drains, and ends it even if the parent is killed."""
 
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()

@@ -1,4 +1,8 @@
-"""Sorting millions of named values, in a small part of the memory that their objects would take."""
+"""Sorting millions of named values, in a small part of the memory that their objects would take.
+
+Each batch is sorted and packed into blocks of bytes. Reading merges the batches, and so unpacks
+only one block of each at a time.
+"""
 
 import heapq
 import marshal
@@ -9,12 +13,12 @@ from typing import Generic, TypeVar
 
 Value = TypeVar("Value", bytes, bytes | list[bytes])
 
-_BLOCK = 256
+_BLOCK = 256  # Values in a block. The number is arbitrary.
 _NAME = itemgetter(0)
 
 
 class Sorter(Generic[Value]):
-    """Takes batches, and can then be read once. Equal names stay in the order of their adding."""
+    """Takes batches, and can then be read once. Equal names stay in the order they were added."""
 
     def __init__(self) -> None:
         self._batches: list[Iterable[tuple[str, Value]]] = []

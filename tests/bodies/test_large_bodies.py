@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from proxy.bodies import forms, large_json, sorter
+from proxy.bodies import forms, json_paths, large_json, sorter
 from proxy.bodies.fingerprint import (
     MAX_BODIES,
     ParsedBody,
@@ -22,6 +22,7 @@ from tests.bodies.support import FORM, JSON, digest, terms
 from tests.core import reference_digests
 
 NAMES = ["a", "b", "0", "1", "", "é", "\ud800", "\uffff", "😀", "a\0", "a!", '"', "]"]
+NAMES += ["\ud7ff", "\ud7ffd800", "\udfff", "\ue000", "\\ud800", "\\ud7ff", "\1", "10]"]
 TEXTS = [*NAMES, "\\", '\\"', "\x7f", "\n\x1f", "{}", "[,]", "},\0,{", "\u2028", "10,", "x" * 40]
 NUMBERS = [
     "0",
@@ -29,6 +30,13 @@ NUMBERS = [
     "7",
     "-70",
     "1.50",
+    "19.99",
+    "0.05",
+    "1500",
+    "1e10",
+    "1e-20",
+    "1.5e1",
+    "1" + "0" * 30,
     "0.0",
     "1E+2",
     "1e-9999",
@@ -36,8 +44,8 @@ NUMBERS = [
     "9" * 19,
     "-" + "9" * 19,
 ]
-FAULTS = ["1e10000", "1" * 1001, "NaN", "01", "tru", '"\t"', '"\\x"', "", "\ufeff1", "1 1"]
-PATHS = ["a", "b", "0", "1", "01", "a.a", "a.0", "0.a", "1.b", "a.1.b", "0.0", "é"]
+MALFORMED = ["1e10000", "1" * 1001, "NaN", "01", "tru", '"\t"', '"\\x"', "", "\ufeff1", "1 1"]
+PATHS = ["a", "b", "0", "1", "01", "a.a", "a.0", "0.a", "1.b", "a.1.b", "0.0", "é", "\ud7ff"]
 FIELDS = [
     b"a",
     b"b",
@@ -67,7 +75,7 @@ def tiny_pieces(window):
 
 
 def assert_as_the_reference(body, ignore=(), wanted=(), window=16):
-    """A body with two faults may be refused for the other."""
+    """A body with two errors may be refused for the other."""
 
     def outcome(examined):
         return examined.digest, examined.fields, bool(examined.unreadable)
@@ -82,7 +90,9 @@ def assert_as_the_reference(body, ignore=(), wanted=(), window=16):
 def some_json(dice, depth=0):
     def text(choices):
         choice = dice.choice(choices[:4] if dice.random() < 0.7 else choices)
-        return json.dumps(choice, ensure_ascii=choice == "\ud800" or dice.random() < 0.5)
+        return json.dumps(
+            choice, ensure_ascii=choice in ("\ud800", "\udfff") or dice.random() < 0.5
+        )
 
     kind, count = dice.random() + depth * 0.15, range(dice.randrange(5))
     if kind < 0.4:
@@ -92,7 +102,7 @@ def some_json(dice, depth=0):
     elif kind < 0.8:
         value = "[" + ",".join(some_json(dice, depth + 1) for _ in count) + "]"
     elif dice.random() < 0.01:
-        value = dice.choice(FAULTS)
+        value = dice.choice(MALFORMED)
     else:
         value = dice.choice([text(TEXTS), dice.choice([*NUMBERS, "true", "false", "null"])])
     return dice.choice(["", "", " ", "\r\n\t"]) + value + dice.choice(["", "", " "])
@@ -173,6 +183,20 @@ def test_fields_are_read_from_json_that_is_not_labelled_so_but_its_bytes_are_com
     assert examine(body, rule).digest == stored
     assert "not valid JSON" in examine(Body(b"id=m-1", label), rule, ("id",)).unreadable
     assert examine(body._replace(content_type="text/xml"), rule, ("id",)).unreadable
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (b'{"a":1,"b":2,"a":1}', b'{"a":true,"b":2,"a":true}'),
+        (b'{"b":12,"b":1,"a":0}', b'{"b":12,"b":1,"a":true}'),
+        ('{"é":"\\ud800é", "a":0 }'.encode(), '{"é":"\\ud800é", "a":true }'.encode()),
+        (b'{"\\u0061":0,"b\\"":[]}', b'{"\\u0061":true,"b\\"":[]}'),
+        (b'{"b":"\xff"}', b'{"b":"\xff"}'),
+    ],
+)
+def test_members_are_set_in_objects_with_odd_names_and_text(stored, expected):
+    assert json_paths.with_members(stored, {"a": True}) == expected
 
 
 def test_a_label_covers_all_that_could_change_what_a_body_holds():

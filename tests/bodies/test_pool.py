@@ -31,33 +31,33 @@ NOISY, QUIET = quota_keys("payments", "noisy"), quota_keys("payments", "quiet")
 KB, MB = 1000, 1000_000
 
 
-def ticket_of(parties):
+def reservation_of(parties):
     return SimpleNamespace(parties=parties)
 
 
 @pytest.fixture
-def offloader():
-    offloader = ParsingPool()
-    yield offloader
-    offloader.close()
+def pool():
+    pool = ParsingPool()
+    yield pool
+    pool.close()
 
 
 @pytest.fixture
-def judge(offloader):
-    return BodyInspector(None, offloader, MB)  # these tests read no record
+def inspector(pool):
+    return BodyInspector(None, pool, MB)  # these tests read no record
 
 
 def payout(number):
     return Body(json.dumps({"number": number, "note": "x" * 100 * KB}).encode(), JSON)
 
 
-async def flood(offloader, size, *work):
-    """One tenant's jobs, until the door refuses it."""
+async def flood(pool, size, *work):
+    """One tenant's jobs, until the pool refuses it."""
     jobs = []
     with pytest.raises(Overloaded):
         for _ in range(1000):
-            offloader.check_room(size, NOISY)
-            jobs.append(asyncio.create_task(offloader.run(size, NOISY, *work)))
+            pool.check_room(size, NOISY)
+            jobs.append(asyncio.create_task(pool.run(size, NOISY, *work)))
             await asyncio.sleep(0)
     return jobs
 
@@ -78,9 +78,9 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-async def test_brief_work_stays_on_the_loop_one_job_a_turn(offloader):
+async def test_brief_work_stays_on_the_loop_one_job_a_turn(pool):
     events = []
-    jobs = asyncio.gather(*(offloader.run(40 * KB, NOISY, events.append, "job") for _ in range(20)))
+    jobs = asyncio.gather(*(pool.run(40 * KB, NOISY, events.append, "job") for _ in range(20)))
     while not jobs.done():
         events.append("turn")
         await asyncio.sleep(0)
@@ -88,70 +88,72 @@ async def test_brief_work_stays_on_the_loop_one_job_a_turn(offloader):
     assert "job job" not in " ".join(events)
 
 
-async def test_slow_work_leaves_the_loop_until_it_is_brief_again(offloader):
+async def test_slow_work_leaves_the_loop_until_it_is_brief_again(pool):
     works = (burn, burn, os.getpid, os.getpid)
-    places = [await offloader.run(40 * KB, NOISY, work) for work in works]
+    places = [await pool.run(40 * KB, NOISY, work) for work in works]
     assert [pid == os.getpid() for pid in places] == [True, False, False, True]
 
 
-async def test_tenants_take_turns_in_a_lane(offloader):
+async def test_tenants_take_turns_in_a_lane(pool):
     order = []
     senders = [NOISY] * 30 + [QUIET]
-    await asyncio.gather(*(offloader.run(40 * KB, each, order.append, each) for each in senders))
+    await asyncio.gather(*(pool.run(40 * KB, each, order.append, each) for each in senders))
     assert order.index(QUIET) <= 1
 
 
 @pytest.mark.parametrize("size", [900 * KB, 9 * MB])
-async def test_a_flood_of_larger_bodies_does_not_hold_up_a_payment(offloader, tmp_path, size):
-    jobs = await flood(offloader, size, wait_for, tmp_path / "go")
+async def test_a_flood_of_larger_bodies_does_not_hold_up_a_payment(pool, tmp_path, size):
+    jobs = await flood(pool, size, wait_for, tmp_path / "go")
     try:
-        offloader.check_room(40 * KB, QUIET)
-        assert await offloader.run(40 * KB, QUIET, int, "7") == 7
+        pool.check_room(40 * KB, QUIET)
+        assert await pool.run(40 * KB, QUIET, int, "7") == 7
         assert not any(job.done() for job in jobs)
     finally:
         (tmp_path / "go").touch()
     await asyncio.gather(*jobs)  # what was admitted is not dropped
-    offloader.check_room(size, NOISY)
+    pool.check_room(size, NOISY)
 
 
-async def test_a_slow_lane_still_takes_a_modest_burst(offloader, judge):
+async def test_a_slow_lane_still_takes_a_modest_burst(pool, inspector):
     for _ in range(3):
-        await offloader.run(10 * KB, NOISY, time.sleep, 0.05)
+        await pool.run(10 * KB, NOISY, time.sleep, 0.05)
     await asyncio.gather(
-        *(judge.examine(payout(n), terms(), (), ticket_of(NOISY)) for n in range(64))
+        *(inspector.examine(payout(n), terms(), (), reservation_of(NOISY)) for n in range(64))
     )
-    judge.check_room(500 * MB, terms(), (), ticket_of(NOISY))  # an idle lane refuses nothing
+    inspector.check_room(
+        500 * MB, terms(), (), reservation_of(NOISY)
+    )  # an idle lane refuses nothing
 
 
 async def test_a_full_lane_sheds_new_work_but_not_retries_answers_or_other_tenants(
-    offloader, judge, tmp_path
+    pool, inspector, tmp_path
 ):
     route = {"path": "/p", "outcomes": [{"body": {"number": 0}, "then": "free"}]}
     (tmp_path / "p.yaml").write_text(json.dumps({"routes": [route]}))
     rule = load(tmp_path / "p.yaml", needs_upstream=False).rules[0]
-    call = SimpleNamespace(rule=rule, ticket=ticket_of(NOISY))
-    first = await judge.examine(payout(0), terms(), ("number",), ticket_of(NOISY))
+    call = SimpleNamespace(rule=rule, reservation=reservation_of(NOISY))
+    first = await inspector.examine(payout(0), terms(), ("number",), reservation_of(NOISY))
     assert first == examine(payout(0), terms(), ("number",))
 
-    await offloader.run(10 * KB, NOISY, time.sleep, 0.05)  # a slow lane has little room
+    await pool.run(10 * KB, NOISY, time.sleep, 0.05)  # a slow lane has little room
 
-    async def at_the_door(parties):
-        judge.check_room(100 * KB, terms(), (), ticket_of(parties))
+    async def admission(parties):
+        inspector.check_room(100 * KB, terms(), (), reservation_of(parties))
 
     # Each starts within one turn of the loop, before the lane has done anything.
     *burst, noisy, quiet, retry, event = await asyncio.gather(
-        *(judge.examine(payout(n), terms(), (), ticket_of(NOISY)) for n in range(1, 120)),
-        at_the_door(NOISY),
-        at_the_door(QUIET),
-        judge.examine(payout(0), terms(), ("number",), ticket_of(NOISY)),
-        judge.classify(call, Response(200, [], payout(0).content), is_whole=True),
+        *(inspector.examine(payout(n), terms(), (), reservation_of(NOISY)) for n in range(1, 120)),
+        admission(NOISY),
+        admission(QUIET),
+        inspector.examine(payout(0), terms(), ("number",), reservation_of(NOISY)),
+        inspector.classify(call, Response(200, [], payout(0).content), is_whole=True),
         return_exceptions=True,
     )
     assert isinstance(burst[-1], Overloaded) and isinstance(noisy, Overloaded)
     assert (quiet, retry, event) == (None, first, Event.NO_EFFECT)
 
 
-async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(judge, tmp_path):
+async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(inspector, tmp_path):
     """Under overload most bodies do, and hashing each would crowd out those that were admitted."""
     (tmp_path / "p.yaml").write_text("routes: [{path: /p}]")
     settings, content = load(tmp_path / "p.yaml", needs_upstream=False), payout(0).content
@@ -161,25 +163,25 @@ async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(j
         SimpleNamespace(requests=SimpleNamespace(whole_body=content, body=EMPTY_PAYLOAD)),
         may_stream=True,
     )
-    intake = Intake(judge, None, Client("http://127.0.0.1"), settings.limits)
-    ticket = Reservation(Capacity(100, 100 * MB), rule, Sources(headers, "", {}))
+    intake = Intake(inspector, None, Client("http://127.0.0.1"), settings.limits)
+    reservation = Reservation(Capacity(100, 100 * MB), rule, Sources(headers, "", {}))
     *_, refusal = await asyncio.gather(
-        *(judge.examine(payout(n), terms(), (), ticket) for n in range(120)),
-        intake.read(caller, Match(rule, {}), ticket),
+        *(inspector.examine(payout(n), terms(), (), reservation) for n in range(120)),
+        intake.read(caller, Match(rule, {}), reservation),
         return_exceptions=True,
     )
     assert isinstance(refusal, Overloaded) and refusal.reason == "parsing"
-    assert (await intake.read(caller, Match(rule, {}), ticket)).body.content == content
+    assert (await intake.read(caller, Match(rule, {}), reservation)).body.content == content
 
 
 @pytest.mark.parametrize(
-    ("size", "fault"),
+    ("size", "failure"),
     [(40 * KB, (bytearray, 2**62)), (MB, (bytearray, 2**62)), (MB, (die,))],
     ids=["no memory on the loop", "no memory in the process", "killed"],
 )
-async def test_a_failure_touches_one_job(offloader, size, fault):
-    works = [(int, "1"), fault, (int, "3")]
-    jobs = [asyncio.create_task(offloader.run(size, NOISY, *work)) for work in works]
+async def test_a_failure_touches_one_job(pool, size, failure):
+    works = [(int, "1"), failure, (int, "3")]
+    jobs = [asyncio.create_task(pool.run(size, NOISY, *work)) for work in works]
     await asyncio.wait(jobs)
     assert isinstance(jobs[1].exception(), Overloaded)
     assert (jobs[0].result(), jobs[2].result()) == (1, 3)
