@@ -1,15 +1,12 @@
 """Tuning Python for a worker: its garbage collector, and the turns that threads take."""
 
-import asyncio
 import gc
 import sys
-import time
 
-from proxy.http.meter import METER
+from proxy.background import Job, run
+from proxy.http.sockets import METER
 
-_COLLECT_EVERY_BYTES = 32 * 1024 * 1024
-_LOOK_EVERY_S = 0.05
-_REST_PER_SECOND_WORKED = 20  # with thousands of connections, a collection is slow
+_COLLECT_EVERY_BYTES = 32 * 1024 * 1024  # Arbitrary, and small next to a worker's memory.
 
 
 def tune() -> None:
@@ -19,16 +16,23 @@ def tune() -> None:
     sys.setswitchinterval(0.0005)
 
 
-async def keep_collecting() -> None:
-    """Python collects cycles by the number of objects, but here a few can hold megabytes.
+def collection_job() -> Job:
+    """Collects garbage after every so many received bytes.
 
-    An exception that a stream or a future keeps holds the frames that it passed, and they hold
-    the request. So collection is also paced by the bytes that the proxy receives.
+    Python paces collection by the number of objects, but here a few objects can hold megabytes: an
+    exception that a stream or a future keeps refers to stack frames, and they refer to a request.
     """
-    while True:
-        due_at = METER.received_bytes + _COLLECT_EVERY_BYTES
-        while METER.received_bytes < due_at:
-            await asyncio.sleep(_LOOK_EVERY_S)
-        began = time.thread_time()
-        gc.collect()
-        await asyncio.sleep((time.thread_time() - began) * _REST_PER_SECOND_WORKED)
+    collected_at = METER.received_bytes
+
+    async def collect_if_due() -> None:
+        nonlocal collected_at
+        if METER.received_bytes - collected_at >= _COLLECT_EVERY_BYTES:
+            collected_at = METER.received_bytes
+            gc.collect()
+
+    # With thousands of connections a collection is slow, so it gets about 5% of the time at most.
+    return Job(collect_if_due, every_s=0.05, rest=20)
+
+
+async def keep_collecting() -> None:
+    await run([collection_job()])

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from proxy.config import Settings
 from proxy.telemetry.logs import log
 
-_MOST = 2**20
-_RESERVED = 256  # the database, the admin listener, probes, events, the log and Python itself
-_FOR_A_CONNECTION = 3  # its own, and two to the backend
+_FILES_IF_UNLIMITED = 2**20  # Linux's default for fs.nr_open
+_RESERVED = 256  # a generous guess for the database, the admin listener, probes, events and Python
+_FILES_PER_CONNECTION = 3  # its own socket, and up to two descriptors for the backend's
+# Idle and unguarded connections need room beyond `limits.in_flight`. Both numbers are arbitrary.
 _MIN_CONNECTIONS = 8192
-_CONNECTIONS_FOR_A_PLACE = 4  # of `limits.in_flight`
+_CONNECTIONS_PER_REQUEST = 4
 
 
 class FileBudget(NamedTuple):
@@ -25,7 +26,7 @@ class FileBudget(NamedTuple):
 def raise_limit() -> None:
     """The usual soft limit, 1024, is less than `limits.in_flight` needs."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = _MOST if hard == resource.RLIM_INFINITY else hard
+    soft = _FILES_IF_UNLIMITED if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
@@ -33,8 +34,8 @@ def raise_limit() -> None:
 def budget_for(settings: Settings) -> FileBudget:
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = settings.limits.in_flight
-    fitting = max((files - min(_RESERVED, files // 2)) // _FOR_A_CONNECTION, 1)
-    connections = min(max(_CONNECTIONS_FOR_A_PLACE * wanted, _MIN_CONNECTIONS), fitting)
+    fitting = max((files - min(_RESERVED, files // 2)) // _FILES_PER_CONNECTION, 1)
+    connections = min(max(_CONNECTIONS_PER_REQUEST * wanted, _MIN_CONNECTIONS), fitting)
     # A forwarded request keeps its socket to the backend even after its caller has left.
     return FileBudget(files, connections, min(wanted, connections))
 
@@ -42,9 +43,10 @@ def budget_for(settings: Settings) -> FileBudget:
 def warn_if_short(settings: Settings) -> None:
     budget, wanted = budget_for(settings), settings.limits.in_flight
     if budget.in_flight < wanted:
+        needed = _RESERVED + _FILES_PER_CONNECTION * wanted
         log.warning(
             "limits were lowered to fit the limit on open files",
             **budget._asdict(),
-            cure=f"Raise the hard limit (ulimit -Hn) to {_RESERVED + _FOR_A_CONNECTION * wanted} "
-            "or more, or lower limits.in_flight.",
+            cure=f"Raise the hard limit (ulimit -Hn) to {needed} or more, "
+            "or lower limits.in_flight.",
         )

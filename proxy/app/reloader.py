@@ -1,33 +1,91 @@
-"""Putting a changed file in force, on SIGHUP or by `watch`."""
+"""Reloading the configuration, on SIGHUP or when `watch` sees a change.
+
+A reload applies the fields that can change while the proxy runs, and logs those that need a
+restart. If the new configuration is invalid, the running one stays in force.
+"""
 
 import asyncio
-import re
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from pydantic import BaseModel
 
 from proxy.admin.context import Context
-from proxy.app.source import Source
-from proxy.config import Settings
+from proxy.background import Job
+from proxy.config import ConfigError, Settings, load
+from proxy.config.loader import Flags
+from proxy.config.syntax import MAX_FILE_BYTES
 from proxy.errors import SetupError
 from proxy.rules.route_tables import RouteTable
 from proxy.store import Unavailable
+from proxy.store.address import DatabaseAddress
 from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 
-_WATCH_PERIOD_S = 0.25
-_RETRY_PAUSE_S = 5
-_RELOADED = (
-    "rules",
-    "unmatched",
-    "warnings",
-    "files",
-    "encryption",
-    "notify",
-    "retention",
-)
+_WATCH_PERIOD_S = 0.25  # Arbitrary. A change is seen after two periods.
+_RETRY_PAUSE_S = 5  # Arbitrary. It applies while the database is down.
+_RELOADED = ("rules", "unmatched", "warnings", "files", "encryption", "notify", "retention")
 _ADMIN_LISTENER = ("listen", "tls")  # all else under `admin` is reloaded
+
+_Contents = dict[Path, bytes | None]
+
+
+class Source:
+    """Where the settings come from: the flags, the file, and the files that it refers to.
+
+    Its methods read files, so a running proxy calls them in a thread.
+    """
+
+    def __init__(self, config: Path | None, flags: Flags) -> None:
+        self._config, self._flags = config, flags
+        self._own = [config] if config else []
+        self._loaded: _Contents = dict.fromkeys(self._own)  # as the latest load found them
+        self._previous: _Contents = {}
+        self._lock = threading.Lock()
+
+    def load(self) -> Settings:
+        """Raises ConfigError."""
+        with self._lock:
+            began_at = time.time()
+            self._loaded = self._contents()
+            try:
+                settings = load(self._config, self._flags)
+            except ConfigError as error:
+                self._follow(error.files, began_at)
+                raise
+            self._follow(settings.files, began_at)
+            return settings
+
+    def has_changed(self) -> bool:
+        """Compares contents, which works on any file system and when symbolic links are swapped."""
+        with self._lock:
+            previous, self._previous = self._previous, self._contents()
+            # Wait until two reads agree. A half-written file may be valid and guard fewer routes.
+            return self._previous == previous != self._loaded
+
+    def _follow(self, files: tuple[Path, ...], began_at: float) -> None:
+        before = self._loaded
+        self._loaded = {
+            path: before[path] if path in before else _content_of(path, as_of=began_at)
+            for path in (*self._own, *files)
+        }
+
+    def _contents(self) -> _Contents:
+        return {path: _content_of(path) for path in self._loaded}
+
+
+def _content_of(path: Path, as_of: float = float("inf")) -> bytes | None:
+    """None if it is unreadable, or was written after `as_of` and so must be loaded again."""
+    with suppress(OSError):
+        if path.is_file():  # reading a pipe would empty it
+            with path.open("rb") as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+            return content if path.stat().st_ctime < as_of else None
+    return None
 
 
 class Reloader:
@@ -41,25 +99,29 @@ class Reloader:
         self.wanted = asyncio.Event()
         metrics.RELOAD_OK.set(1)
 
-    async def keep_reloading(self) -> None:
-        while True:
-            await self.wanted.wait()
-            self.wanted.clear()
-            try:
-                await self._reload()
-            except SetupError as error:
-                _refuse(str(error))
-            except Unavailable as error:
-                _refuse(f"{error}. The new routes must be registered there; trying again soon.")
-                asyncio.get_running_loop().call_later(_RETRY_PAUSE_S, self.wanted.set)
-            except Exception as error:
-                _refuse(describe(error))
+    def jobs(self) -> list[Job]:
+        jobs = [Job(self._reload_when_wanted, every_s=0, rest=0)]
+        if self._context.settings.watch:
+            jobs.append(Job(self._watch, every_s=_WATCH_PERIOD_S, rest=0))
+        return jobs
 
-    async def keep_watching(self) -> None:
-        while True:
-            await asyncio.sleep(_WATCH_PERIOD_S)
-            if await asyncio.to_thread(self._source.has_changed):
-                self.wanted.set()
+    async def _reload_when_wanted(self) -> None:
+        await self.wanted.wait()
+        self.wanted.clear()
+        try:
+            await self._reload()
+        except SetupError as error:
+            _refuse(str(error))
+        except Unavailable as error:
+            _refuse(f"{error}. The new routes must be registered there; trying again soon.")
+            asyncio.get_running_loop().call_later(_RETRY_PAUSE_S, self.wanted.set)
+        except Exception as error:
+            _refuse(describe(error))
+
+    async def _watch(self) -> float:
+        if await asyncio.to_thread(self._source.has_changed):
+            self.wanted.set()
+        return _WATCH_PERIOD_S  # with no jitter, so that a writer always has a whole period
 
     async def _reload(self) -> None:
         running, loaded = self._context.settings, await asyncio.to_thread(self._source.load)
@@ -79,8 +141,8 @@ class Reloader:
 
 def _schemes(settings: Settings) -> object:
     """All that decides which records a request can find. Other changes need no database."""
-    vouchers = [(rule.jwt is None, rule.authorize is None) for rule in settings.rules]
-    return RouteTable.text_of(settings.rules), vouchers
+    verifiers = [(rule.jwt is None, rule.authorize is None) for rule in settings.rules]
+    return RouteTable.text_of(settings.rules), verifiers
 
 
 def _without_restart(running: Settings, loaded: Settings) -> Settings:
@@ -89,15 +151,16 @@ def _without_restart(running: Settings, loaded: Settings) -> Settings:
     listener = {name: getattr(running.admin, name) for name in _ADMIN_LISTENER}
     changes["admin"] = loaded.admin.model_copy(update=listener)
     old, new = running.database.url, loaded.database.url
-    if old and new and _without_password(old) == _without_password(new):
+    if old and new and old != new and _differ_only_in_password(old, new):
         changes["database"] = running.database.model_copy(update={"url": new})
     return running.model_copy(update=changes)
 
 
-def _without_password(url: str) -> tuple[str, list[str]]:
-    address, _, query = url.partition("?")
-    options = [each for each in query.split("&") if each and not each.startswith("password=")]
-    return re.sub(r"(://[^:/@]*):[^/]*@", r"\1@", address, count=1), options
+def _differ_only_in_password(old: str, new: str) -> bool:
+    try:
+        return DatabaseAddress.parse(old).is_same_but_for_password(DatabaseAddress.parse(new))
+    except SetupError:  # it is reported as a change that needs a restart, and the rest is applied
+        return False
 
 
 def log_warnings(settings: Settings) -> None:

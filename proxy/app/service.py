@@ -3,19 +3,22 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvloop
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
+from proxy import background
+from proxy.admin.application import application
 from proxy.admin.context import Context
 from proxy.app import embedded, open_files
-from proxy.app.admin_listener import admin_listener
-from proxy.app.reloader import Reloader, log_warnings
-from proxy.app.sockets import bind, url_of
-from proxy.app.source import Source
+from proxy.app.reloader import Reloader, Source, log_warnings
+from proxy.app.sockets import bind, tls_context, url_of
 from proxy.app.startup import prepare
 from proxy.app.worker import Worker
 from proxy.app.worker_pool import WorkerPool
@@ -26,7 +29,10 @@ from proxy.store import Store
 from proxy.telemetry import logs
 from proxy.telemetry.logs import log
 
-_WAIT_FOR_DATABASE_S = 1  # after this, unguarded traffic flows while the database is waited for
+# All three are arbitrary.
+_WAIT_FOR_DATABASE_S = 1  # after this, unguarded traffic flows even if the database is still down
+MAX_ADMIN_CONNECTIONS = 64
+_ADMIN_GRACE_S = 0.05  # a new admin connection has this long to send its request
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class _Service:
             "upstream": settings.upstream.url,
         }
         try:
-            async with admin_listener(self._context, admin), asyncio.TaskGroup() as tasks:
+            async with _admin_listener(self._context, admin), asyncio.TaskGroup() as tasks:
                 self._on_signals(tasks)
                 prepared = asyncio.Event()
                 directing = tasks.create_task(self._direct(prepared, addresses))
@@ -91,6 +97,7 @@ class _Service:
         log.info("stopped")
 
     async def _direct(self, prepared: asyncio.Event, addresses: dict[str, str]) -> None:
+        """Prepares the database, lets the workers claim keys, and then handles reloads."""
         context, start = self._context, self._start
         membership = await prepare(
             context.store, self._settings, accept_key_change=start.accept_key_change
@@ -98,12 +105,9 @@ class _Service:
         prepared.set()
         await self._workers.open(membership)
         context.is_open = True
-        most = open_files.budget_for(self._settings).connections
-        log.info("ready", **addresses, routes=len(self._settings.rules), connections=most)
-        work = [self._reloader.keep_reloading()]
-        if self._settings.watch:
-            work.append(self._reloader.keep_watching())
-        await asyncio.gather(*work)
+        limit = open_files.budget_for(self._settings).connections
+        log.info("ready", **addresses, routes=len(self._settings.rules), connections=limit)
+        await background.run(self._reloader.jobs())
 
     def _on_signals(self, tasks: asyncio.TaskGroup) -> None:
         def stop(is_ctrl_c: bool) -> None:
@@ -117,3 +121,75 @@ class _Service:
         on(signal.SIGTERM, stop, False)
         on(signal.SIGINT, stop, True)
         on(signal.SIGHUP, self._reloader.wanted.set)
+
+
+@asynccontextmanager
+async def _admin_listener(context: Context, listening: socket.socket) -> AsyncIterator[None]:
+    """Serves the admin application, on so few connections that it cannot use up the files.
+
+    At the limit, the oldest idle connection is closed to make room for a health check. If all are
+    busy, new ones wait. It accepts by itself so that a connection counts before its TLS handshake.
+    """
+    loop, timeout_s = asyncio.get_running_loop(), context.settings.limits.read_timeout
+    tls = tls_context(context.settings.admin.tls, "admin.tls")
+    accepted_at: dict[socket.socket, float] = {}
+    busy: set[int] = set()  # file descriptors
+
+    @web.middleware
+    async def note_busy(request: web.Request, handler: Handler) -> web.StreamResponse:
+        connection = request.get_extra_info("socket")
+        busy.add(descriptor := connection.fileno() if connection else -1)
+        try:
+            return await handler(request)
+        finally:
+            busy.discard(descriptor)
+
+    async def connect(connection: socket.socket) -> None:
+        assert runner.server
+        with suppress(OSError):
+            await loop.connect_accepted_socket(
+                runner.server, connection, ssl=tls, ssl_handshake_timeout=timeout_s if tls else None
+            )
+
+    def make_room() -> bool:
+        for closed in [each for each in accepted_at if each.fileno() < 0]:
+            del accepted_at[closed]
+        if len(accepted_at) < MAX_ADMIN_CONNECTIONS:
+            return True
+        for connection, at in accepted_at.items():
+            if connection.fileno() not in busy and at < time.monotonic() - _ADMIN_GRACE_S:
+                del accepted_at[connection]
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)  # its transport then closes it
+                return True
+        return False
+
+    async def keep_accepting() -> None:
+        async with asyncio.TaskGroup() as handshakes:
+            while True:
+                try:
+                    connection, _ = await loop.sock_accept(listening)
+                except OSError:  # it was reset already, or no file is left
+                    await asyncio.sleep(_ADMIN_GRACE_S)
+                    continue
+                while not make_room():
+                    await asyncio.sleep(_ADMIN_GRACE_S / 10)
+                accepted_at[connection] = time.monotonic()
+                handshakes.create_task(connect(connection))
+                await asyncio.sleep(0)
+
+    app = application(context)
+    app.middlewares.append(note_busy)
+    # The keep-alive timeout also limits how long a request's head may take.
+    runner = web.AppRunner(
+        app, access_log=None, auto_decompress=False, keepalive_timeout=timeout_s, shutdown_timeout=1
+    )
+    await runner.setup()
+    listening.setblocking(False)
+    accepting = asyncio.create_task(keep_accepting())
+    try:
+        yield
+    finally:
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        await runner.cleanup()

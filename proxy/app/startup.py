@@ -8,11 +8,11 @@ from proxy.store import Store, Unavailable
 from proxy.store.route_tables import Membership
 from proxy.telemetry.logs import log
 
-_RETRY_PAUSE_S = 0.5
+_RETRY_PAUSE_S = 0.5  # arbitrary
 
 
 async def prepare(store: Store, settings: Settings, *, accept_key_change: bool) -> Membership:
-    """Waits for a database that is down. Raises SetupError for what waiting cannot cure."""
+    """Waits for a database that is down. Raises SetupError if waiting would not help."""
     store.log_cures(False)
     while True:
         try:

@@ -1,4 +1,4 @@
-"""One process of a WorkerPool. It obeys the pool's orders, and drains if the pool is gone."""
+"""A WorkerPool's process. It carries out the pool's commands, and drains if the pool dies."""
 
 import asyncio
 import pickle
@@ -10,25 +10,31 @@ from typing import Any
 
 import uvloop
 
+from proxy import background
 from proxy.app.worker import Worker
+from proxy.app.worker_pool import DONE, HEARTBEAT, HEARTBEAT_EVERY_S
 from proxy.telemetry import logs
 
 
 async def _serve(control: socket.socket, listening: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=control)
 
-    async def next_order() -> Any:
+    async def next_command() -> Any:
         return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+
+    async def report(message: bytes = HEARTBEAT) -> None:
+        if not writer.is_closing():
+            writer.write(message)
 
     async def obey() -> None:
         with suppress(EOFError, OSError):
             while True:
-                writer.write(b".")
-                name, *arguments = await next_order()
+                await report(DONE)
+                name, *arguments = await next_command()
                 await getattr(worker, name)(*arguments)
         await worker.stop(settings.drain)
 
-    settings, database_url, membership = await next_order()
+    settings, database_url, membership = await next_command()
     logs.configure(settings.log.format, settings.log.level)
     worker = Worker(settings, database_url, listening)
     if membership:
@@ -38,7 +44,9 @@ async def _serve(control: socket.socket, listening: socket.socket) -> None:
             signal.SIGTERM, lambda: tasks.create_task(worker.stop(settings.drain))
         )
         obeying = tasks.create_task(obey())
+        beating = tasks.create_task(background.run([background.Job(report, HEARTBEAT_EVERY_S)]))
         await worker.run()
+        beating.cancel()
         obeying.cancel()
 
 

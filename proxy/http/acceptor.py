@@ -12,10 +12,12 @@ from collections.abc import Callable
 
 from proxy.telemetry.logs import log
 
-# A batch is as large as the last turn was long. So idle workers on one socket share a burst.
+# A batch grows with the length of the loop's last turn. A busy worker thus keeps up, while idle
+# workers on one socket take small batches and share a burst. The rate is roughly what a worker can
+# serve, and the two bounds are arbitrary.
 _MIN_BATCH, _MAX_BATCH, _BATCH_PER_SECOND = 2, 1024, 5000
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-_REST_S = 0.05
+_PAUSE_S = 0.05  # after running out of resources; arbitrary
 
 
 class Acceptor:
@@ -23,15 +25,15 @@ class Acceptor:
         """`take` owns each new socket, and returns False to end the batch."""
         self._listening, self._take = listening, take
         self._loop = asyncio.get_running_loop()
-        self._left_some_at: float | None = None
-        self._resting: asyncio.TimerHandle | None = None
+        self._backlogged_at: float | None = None
+        self._resuming: asyncio.TimerHandle | None = None
         self._has_warned = False
         listening.setblocking(False)
         self._listen()
 
     def close(self) -> None:
-        if self._resting is not None:
-            self._resting.cancel()
+        if self._resuming is not None:
+            self._resuming.cancel()
         if self._listening.fileno() >= 0:
             self._loop.remove_reader(self._listening.fileno())
             self._listening.close()
@@ -40,26 +42,26 @@ class Acceptor:
         self._loop.add_reader(self._listening.fileno(), self._accept_batch)
 
     def _accept_batch(self) -> None:
-        turn_s = time.monotonic() - self._left_some_at if self._left_some_at else 0
+        turn_s = time.monotonic() - self._backlogged_at if self._backlogged_at else 0
         for _ in range(min(_MIN_BATCH + int(turn_s * _BATCH_PER_SECOND), _MAX_BATCH)):
             try:
                 accepted, _ = self._listening.accept()
             except BlockingIOError:
-                self._left_some_at, self._has_warned = None, False
+                self._backlogged_at, self._has_warned = None, False
                 return
             except OSError as error:
                 if error.errno in _OUT_OF_RESOURCES:
-                    self._rest(error)
+                    self._pause(error)
                     return
                 continue  # that one connection has failed already
             if not self._take(accepted):
                 break
-        self._left_some_at = time.monotonic()
+        self._backlogged_at = time.monotonic()
 
-    def _rest(self, error: OSError) -> None:
+    def _pause(self, error: OSError) -> None:
         """The socket stays readable, so trying again at once would spin."""
         if not self._has_warned:
             self._has_warned = True
             log.warning("new connections have to wait", cause=error.strerror)
         self._loop.remove_reader(self._listening.fileno())
-        self._resting = self._loop.call_later(_REST_S, self._listen)
+        self._resuming = self._loop.call_later(_PAUSE_S, self._listen)

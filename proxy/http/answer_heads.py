@@ -1,8 +1,8 @@
-"""The head of the backend's answer, read as leniently as clients read it.
+"""The head of the backend's response, parsed as leniently as clients parse it.
 
-By now the backend has acted. aiohttp's parser refuses a stray line or a repeated length, which
-would lose every answer of such a backend. What comes out of here is well-formed, and
-the proxy frames the body anew, so no oddity reaches a caller.
+The backend has already acted when it responds. aiohttp's parser rejects a stray line or a repeated
+length, which would lose every response of such a backend. What comes out of here is well-formed,
+and the proxy frames the body anew, so no oddity reaches a caller.
 """
 
 import re
@@ -31,7 +31,7 @@ class ParsedHead(NamedTuple):
 
 
 def parse_head(head: bytes) -> ParsedHead:
-    """Raises Broken only if it is not HTTP, or if nobody could tell where the body ends."""
+    """Raises ResponseLost only if it is not HTTP, or if the end of the body is ambiguous."""
     head = head.replace(b"\r\n", b"\n").translate(_AS_SPACES)
     head = head.replace(b"\n ", b" ").replace(b"\n\t", b" ")  # RFC 9112, section 5.2
     line = _STATUS_LINE.match(head)
@@ -55,7 +55,7 @@ def _field_finders(kept: bytes | None) -> tuple[re.Pattern[bytes], re.Pattern[by
     )
 
 
-@lru_cache(maxsize=256)  # a backend frames its answers in few ways
+@lru_cache(maxsize=256)  # The size is arbitrary. A backend frames its responses in few ways.
 def _read_hop(
     is_http_10: bool, *fields: tuple[bytes, bytes]
 ) -> tuple[set[bytes], int | None, bool, bool]:

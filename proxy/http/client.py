@@ -1,4 +1,9 @@
-"""One server's address, and the connections that are open to it."""
+"""A pool of connections to one server.
+
+`Client.send` takes the most recently used idle connection, or opens one, and writes the request
+once. It never retries, because the server may have acted on a request whose response was lost.
+Closing the `Exchange` returns the connection to the pool, if the response was read to its end.
+"""
 
 import asyncio
 import os
@@ -11,8 +16,6 @@ from yarl import URL
 
 from proxy.errors import NotSent
 from proxy.http.client_connection import ClientConnection, Head
-
-_ONE_WRITE_BYTES = 16 * 1024  # what a new socket surely takes at once
 
 
 class Exchange:
@@ -32,10 +35,10 @@ class Exchange:
         pool, self._pool = self._pool, None
         if pool is None:
             return
-        if not self.request_sent:
+        if self.request_sent:
+            pool.release(self.connection)
+        else:
             self.connection.abort()
-        elif self.connection.finish():
-            pool.keep(self.connection)
 
 
 class Client:
@@ -82,17 +85,21 @@ class Client:
         may_reuse: bool = True,
     ) -> Exchange:
         """Write a request, once. If this raises NotSent, or is cancelled, nothing was written."""
-        connection = (self._reuse() if may_reuse else None) or await self.connect()
+        while may_reuse and self._idle:
+            connection = self._idle.pop()
+            # The server may be about to close an older connection, which would lose the response.
+            if connection.is_open and time.monotonic() - connection.idle_since < self._keepalive_s:
+                break
+            connection.close()
+        else:
+            connection = await self.connect()
         # The real clock, not the loop's: the process may have been frozen since the loop last ran.
         if not_after is not None and time.monotonic() >= not_after:
             connection.close()
             raise NotSent("the deadline passed first")
         if not connection.is_open:
             raise NotSent("the backend closed the connection at once")
-        head = connection.expect(head_only=head_only, may_upgrade=may_upgrade)
-        if len(request) > _ONE_WRITE_BYTES:
-            connection.expect_early_answer()
-        connection.write(request)
+        head = connection.send(request, head_only=head_only, may_upgrade=may_upgrade)
         return Exchange(self, connection, head)
 
     async def connect(self) -> ClientConnection:
@@ -105,8 +112,8 @@ class Client:
             raise NotSent(_reason(error)) from None
         return connection
 
-    def keep(self, connection: ClientConnection) -> None:
-        if not self._keepalive_s:
+    def release(self, connection: ClientConnection) -> None:
+        if not (connection.finish() and self._keepalive_s):
             connection.close()
             return
         connection.idle_since = time.monotonic()
@@ -118,16 +125,8 @@ class Client:
         while self._idle:
             self._idle.pop().close()
 
-    def _reuse(self) -> ClientConnection | None:
-        """A connection that the backend is not about to drop: that race would lose an answer."""
-        while self._idle:
-            connection = self._idle.pop()
-            if connection.is_open and time.monotonic() - connection.idle_since < self._keepalive_s:
-                return connection
-            connection.close()
-        return None
-
     def _prune(self) -> None:
+        """Closes expired connections. The timer runs at most 20 times a second."""
         stale_before = time.monotonic() - self._keepalive_s
         while self._idle and self._idle[0].idle_since <= stale_before:
             self._idle.popleft().close()

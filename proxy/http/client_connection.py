@@ -1,7 +1,7 @@
 """One connection to the backend, or to another server.
 
 aiohttp's ClientSession is not used. It resends, follows redirects, rewrites targets and headers,
-and takes a reset for the end of an answer with no length. Here a request is bytes that are written
+and takes a reset for the end of a response with no length. Here a request is bytes that are written
 once, so "not sent" simply means that `write` was never called.
 """
 
@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from aiohttp import EMPTY_PAYLOAD, StreamReader
 
 from proxy.errors import ResponseLost
-from proxy.http.answer_heads import ParsedHead, parse_head
+from proxy.http.answer_heads import parse_head
 from proxy.http.internals import READ_BUFFER_BYTES, ChunkParser, Malformed
-from proxy.http.meter import METER
-from proxy.http.sockets import Peer, after_empty_line
+from proxy.http.sockets import METER, Peer, after_empty_line
 from proxy.messages import Headers
 
-# Generous, because by the time that it applies the backend has acted.
+# Arbitrary, and generous because the backend has already acted when it applies.
 MAX_HEAD_BYTES = 2 * 1024 * 1024
 
+_ONE_WRITE_BYTES = 16 * 1024  # Linux's default send buffer, which a new socket takes at once
 _UNASKED = "the backend sent more than its answer"
 
 
@@ -32,14 +32,14 @@ class Head:
     headers: Headers  # end-to-end only
     length: int | None  # of the body, if the backend said
     start: bytes  # of the body: all of it if it came whole with the head, or else nothing
-    body: StreamReader  # the rest. It raises Broken; after a 101, it has all that the backend sends
+    body: StreamReader  # the rest. It raises ResponseLost. After a 101, it is the tunnel.
 
 
 class ClientConnection(Peer):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
         self.idle_since = 0.0
-        self._head: asyncio.Future[Head] | None = None  # None while no answer is awaited
+        self._head: asyncio.Future[Head] | None = None  # None while no response is awaited
         self._partial_head = b""
         self._body: StreamReader | None = None
         # With neither of these, the body ends with the connection.
@@ -48,14 +48,20 @@ class ClientConnection(Peer):
         self._head_only = self._may_upgrade = self._is_last = self._is_tunnel = False
         self._spare_descriptor: int | None = None
 
-    def expect(self, *, head_only: bool, may_upgrade: bool) -> asyncio.Future[Head]:
+    def send(self, request: bytes, *, head_only: bool, may_upgrade: bool) -> asyncio.Future[Head]:
         self._head_only, self._may_upgrade = head_only, may_upgrade
-        self._head = self.loop.create_future()
-        return self._head
+        self._head = head = self.loop.create_future()
+        if len(request) > _ONE_WRITE_BYTES:
+            self.expect_early_answer()
+        self.write(request)
+        return head
 
     def expect_early_answer(self) -> None:
-        """A backend may refuse a long request and close. The next write then fails, and the loop
-        closes its descriptor with the refusal unread. This keeps another to read it from."""
+        """A backend may reject a long request and close before it has read it all.
+
+        The next write then fails, and the loop closes the socket with the response unread. So this
+        keeps a second descriptor, from which `connection_lost` can still read the response.
+        """
         transport = self.transport
         if transport is None or not self.is_open or transport.get_extra_info("sslcontext"):
             return
@@ -64,7 +70,7 @@ class ClientConnection(Peer):
                 self._spare_descriptor = os.dup(transport.get_extra_info("socket").fileno())
 
     def finish(self) -> bool:
-        """End the exchange. True if nothing of it is left that the next one could meet."""
+        """Ends the exchange. True if the connection is clean and can be used again."""
         if self._body is None or not self._body.is_eof() or not self._flushed.is_set():
             self.abort()
             return False
@@ -78,7 +84,7 @@ class ClientConnection(Peer):
         self.break_off()
 
     def data_received(self, data: bytes) -> None:
-        """Bytes past an answer's end close the connection, lest they reach the next caller."""
+        """Bytes past a response's end close the connection, or the next caller would get them."""
         METER.received_bytes += len(data)
         try:
             if self._head is None:
@@ -104,12 +110,11 @@ class ClientConnection(Peer):
                 raise ResponseLost("the answer is not valid HTTP")
             self._partial_head = data
             return b""
-        parsed, rest = parse_head(data[:end]), data[end:]
-        is_final = parsed.status >= 200 or parsed.status == 101
-        return self._begin_answer(parsed, rest) if is_final else rest
+        status, reason, headers, length, is_chunked, self._is_last = parse_head(data[:end])
+        rest = data[end:]
+        if status < 200 and status != 101:
+            return rest  # an interim response is dropped
 
-    def _begin_answer(self, parsed: ParsedHead, rest: bytes) -> bytes:
-        status, reason, headers, length, is_chunked, self._is_last = parsed
         body: StreamReader
         start = b""
         if status == 101:
@@ -119,7 +124,7 @@ class ClientConnection(Peer):
         elif self._head_only or status in (204, 304):
             # A faulty backend sends the body all the same, perhaps during the next exchange.
             self._is_last |= self._head_only or is_chunked or bool(length)
-            if length is not None and status != 204:  # here it describes another answer
+            if length is not None and status != 204:  # the length that a GET would have
                 headers.append((b"Content-Length", b"%d" % length))
             body, length = EMPTY_PAYLOAD, None
         elif is_chunked:
@@ -176,6 +181,6 @@ class ClientConnection(Peer):
             return
         if not head.done():
             head.set_exception(ResponseLost(why))
-            head.exception()  # nobody may be left to ask
+            head.exception()  # or asyncio would log it if nobody awaits the head any more
         if self._body is not None:
             self.fail_stream(self._body, ResponseLost(why))

@@ -15,10 +15,10 @@ from proxy.messages import Headers
 
 __all__ = ["HttpProcessingError", "RequestHead", "rfc822_formatted_time"]
 
-READ_BUFFER_BYTES = 128 * 1024  # a stream pauses its socket at twice this
-MAX_HEADERS = 512
+READ_BUFFER_BYTES = 128 * 1024  # Arbitrary. A stream pauses its socket at twice this.
+MAX_HEADERS = 512  # Arbitrary, and far above what real clients send.
 
-_MAX_TRAILER_BYTES = 64 * 1024
+_MAX_TRAILER_BYTES = 64 * 1024  # Arbitrary. Trailers are read only to be dropped.
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
@@ -48,7 +48,8 @@ class StreamSource(BaseProtocol):
     def fail_stream(self, stream: StreamReader, error: Exception) -> None:
         if not stream.is_eof():
             stream.set_exception(error)
-            # A reader that the end of a chunk has just woken goes back to sleep without looking.
+            # A reader that was just woken by the end of a chunk would go back to sleep without
+            # checking for the error, so it is set once more after that reader has run.
             self.loop.call_soon(stream.set_exception, error)
 
     def pause_reading(self) -> None:
@@ -63,15 +64,18 @@ class StreamSource(BaseProtocol):
 
 
 class HeadParser:
-    """For whole heads of ordinary requests, from any connection. It never sees a body or a part of
-    a head, and is replaced after anything unusual, so nothing of one request can reach the next."""
+    """Parses the heads of ordinary requests, and saves making a new parser for each one.
+
+    All connections share it. It never sees a body or part of a head, and its parser is replaced
+    after anything unusual, so nothing of one request can leak into the next.
+    """
 
     def __init__(self, max_line_bytes: int) -> None:
         self._max_line_bytes = max_line_bytes
         self._parser: HttpRequestParser | None = None
 
     def parse(self, head: bytes) -> RequestHead | None:
-        """None if it takes a RequestParser, if only to say what is wrong."""
+        """None if the head is unusual or malformed. Use a RequestParser for it then."""
         parser, self._parser = self._parser, None
         parser = parser or _request_parser(None, self._max_line_bytes, response_with_body=False)
         try:
@@ -91,7 +95,7 @@ class RequestParser:
     __slots__ = ("_parser", "body", "head")
 
     def __init__(self, source: StreamSource, head: bytes, max_line_bytes: int) -> None:
-        # It stops at the request's end.
+        # With a queue of one, the parser stops at the end of this request.
         self._parser = _request_parser(source, max_line_bytes, max_msg_queue_size=1)
         try:
             [(self.head, self.body)], _, _ = self._parser.feed_data(head)
@@ -115,7 +119,7 @@ class RequestParser:
 
 
 class ChunkParser:
-    """For one answer's chunked body."""
+    """For one response's chunked body."""
 
     __slots__ = ("_parser", "body")
 
@@ -128,9 +132,9 @@ class ChunkParser:
     def feed(self, data: bytes) -> bool:
         """False if the data goes on past the body's end. Raises Malformed."""
         try:
-            further_answers, _, _ = self._parser.feed_data(data)
-            # `feed_eof` returns an answer that has only begun.
-            return not (further_answers or (self.body.is_eof() and self._parser.feed_eof()))
+            further_responses, _, _ = self._parser.feed_data(data)
+            # `feed_eof` returns a response that has only begun.
+            return not (further_responses or (self.body.is_eof() and self._parser.feed_eof()))
         except HttpProcessingError:
             raise Malformed from None
 

@@ -20,52 +20,52 @@ class OutboundClient:
         self._backend = backend
         self._others: dict[str, Client] = {}  # by origin; only the configuration names them
 
-    async def fetch(self, question: OutboundRequest) -> Response:
-        """Raises Unanswered."""
-        client, target = self._address(question)
-        headers, body = question.headers, question.body
-        if not (_WORD.fullmatch(question.method) and _WORD.fullmatch(target)):
+    async def fetch(self, request: OutboundRequest) -> Response:
+        """Raises NoResponse."""
+        client, target = self._address(request)
+        headers, body = request.headers, request.body
+        if not (_WORD.fullmatch(request.method) and _WORD.fullmatch(target)):
             raise NotSent("its target is not printable ASCII")
         if any(not _NAME.fullmatch(name) or _BREAK.search(value) for name, value in headers):
             raise NotSent("one of its headers is malformed")
         if not joined(headers, b"host"):
             headers = [(b"Host", client.host), *headers]
-        if body is not None or question.method in ("POST", "PUT", "PATCH"):
+        if body is not None or request.method in ("POST", "PUT", "PATCH"):
             headers = [*headers, (b"Content-Length", b"%d" % len(body or b""))]
-        line = f"{question.method} {target} HTTP/1.1\r\n".encode()
-        request = b"%b%b\r\n%b" % (line, serialize(headers), body or b"")
+        line = f"{request.method} {target} HTTP/1.1\r\n".encode()
+        data = b"%b%b\r\n%b" % (line, serialize(headers), body or b"")
         try:
-            async with asyncio.timeout(question.timeout_s):
-                head_only = question.method == "HEAD"
-                with closing(await _ask(client, request, head_only)) as exchange:
-                    head, most = await exchange.head, question.max_answer_bytes
+            async with asyncio.timeout(request.timeout_s):
+                head_only = request.method == "HEAD"
+                with closing(await _send_with_retry(client, data, head_only)) as exchange:
+                    head, limit = await exchange.head, request.max_answer_bytes
                     content = bytearray(head.start)
-                    while len(content) <= most and (data := await head.body.readany()):
-                        content += data
+                    while len(content) <= limit and (piece := await head.body.readany()):
+                        content += piece
         except TimeoutError:
-            raise NoResponse(f"no answer in {question.timeout_s:g} s") from None
-        if question.needs_body and len(content) > most:
-            raise NoResponse(f"the answer is over {most / 2**20:g} MiB")
+            raise NoResponse(f"no answer in {request.timeout_s:g} s") from None
+        if request.needs_body and len(content) > limit:
+            raise NoResponse(f"the answer is over {limit / 2**20:g} MiB")
         return Response(head.status, head.headers, bytes(content), head.reason)
 
     def close(self) -> None:
         for client in self._others.values():
             client.close()
 
-    def _address(self, question: OutboundRequest) -> tuple[Client, str]:
-        if question.url is None:
+    def _address(self, request: OutboundRequest) -> tuple[Client, str]:
+        if request.url is None:
             assert self._backend
-            return self._backend, self._backend.prefix + question.target
-        url = URL(question.url, encoded=True)
+            return self._backend, self._backend.prefix + request.target
+        url = URL(request.url, encoded=True)
         if (origin := str(url.origin())) not in self._others:
             self._others[origin] = Client(origin)
-        start = url.raw_path_qs.removesuffix("/") if question.target else url.raw_path_qs
-        return self._others[origin], start + question.target
+        start = url.raw_path_qs.removesuffix("/") if request.target else url.raw_path_qs
+        return self._others[origin], start + request.target
 
 
-async def _ask(client: Client, request: bytes, head_only: bool) -> Exchange:
+async def _send_with_retry(client: Client, data: bytes, head_only: bool) -> Exchange:
     """A server may close an idle connection just as it is used. Then a new one is tried."""
-    exchange = await client.send(request, head_only=head_only)
+    exchange = await client.send(data, head_only=head_only)
     if not exchange.connection.idle_since:
         return exchange
     try:
@@ -74,5 +74,5 @@ async def _ask(client: Client, request: bytes, head_only: bool) -> Exchange:
         exchange.close()
         if not isinstance(error, ResponseLost):
             raise
-        return await client.send(request, head_only=head_only, may_reuse=False)
+        return await client.send(data, head_only=head_only, may_reuse=False)
     return exchange

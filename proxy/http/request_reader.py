@@ -1,8 +1,9 @@
-"""Cuts a connection's bytes into requests, and each of those into its head and its body.
+"""Splits a connection's bytes into requests, and each of those into its head and its body.
 
-One aiohttp parser cannot be trusted with a stream. It makes the last trailer of one a header
-of the next, who behind a load balancer is another caller. It also drops what follows an h2c offer,
-and drops a whole request if a malformed one follows it.
+One aiohttp parser cannot be given a whole connection. It turns the last trailer of one request into
+a header of the next, which behind a load balancer may be another caller's. It also drops what
+follows an h2c offer, and drops a whole request if a malformed one follows it. So this file finds
+where each request ends, and a parser sees only one request at a time.
 """
 
 import re
@@ -25,12 +26,14 @@ from proxy.messages import Headers, serialize
 
 BROKEN = "The request's body is malformed or was cut short."
 
+# These five limits are arbitrary, and far above what ordinary clients need.
 _HEADERS_IN_A_HEAD = 4  # a whole head may be this many times as long as one header
 _MIN_HEAD_BYTES = 256 * 1024
-_MAX_PATH_MARKS = 2048  # matching reads a path in many ways, and pays for each / \ and %
-_MAX_CUTS = 64  # in one read of a chunked body
-_MAX_SKIPPED_BYTES = 1024 * 1024  # of a refused body; past this, a new connection is cheaper
-# The parser refuses a second of each, though none of them frames or addresses a request.
+_MAX_PATH_MARKS = 2048  # each / \ and % in a path makes matching it against the routes slower
+_MAX_CUTS = 64  # how often one read of a chunked body is split to look for the body's end
+_MAX_SKIPPED_BYTES = 1024 * 1024  # of a rejected body; past this, a new connection is cheaper
+
+# aiohttp rejects a repeat of these headers, though none of them frames or addresses a request.
 _REPEATABLE = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):).", re.I
 )
@@ -43,20 +46,21 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 class RequestReader:
-    """Add to `unread`, then read. Both ways of reading raise Problem, which quotes nothing."""
+    """Add bytes to `unread`, then call `read_head` or `read_body`. Both may raise Problem."""
 
     def __init__(self, connection: Peer, max_header_bytes: int) -> None:
         self.unread = b""
         self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
         self.whole_body = b""  # in place of `body`, if all of it came with the head
+        self.declared_length: int | None = None  # its Content-Length
         self.may_go_on = True  # False if it is not sure where the next request starts
         self._connection, self._max_header_bytes = connection, max_header_bytes
         self._max_head_bytes = max(_HEADERS_IN_A_HEAD * max_header_bytes, _MIN_HEAD_BYTES)
-        self.bytes_to_skip = 0  # of a body that nobody wants
+        self.bytes_to_skip = 0  # of the body of a request that was rejected
         self._heads = _shared_head_parser(max_header_bytes)
         self._parser: RequestParser | None = None  # of a request that is not ordinary
         self._bytes_left: int | None = None  # None for a chunked body
-        self._searched = self._fruitless_bytes = 0
+        self._searched = self._overhead_bytes = 0
 
     def read_head(self) -> RequestHead | None:
         if self.bytes_to_skip:
@@ -67,7 +71,7 @@ class RequestReader:
         if (end or len(unread)) > self._max_head_bytes:
             raise Problem("request_invalid", _TOO_LARGE)
         if not end:
-            if unread and not unread[:1].isupper():  # such as TLS, which would wait for an answer
+            if unread and not unread[:1].isupper():  # such as a TLS handshake, which would hang
                 raise Problem("request_invalid", _NOT_HTTP)
             self._searched = len(unread)
             return None
@@ -76,12 +80,18 @@ class RequestReader:
         if (message := self._heads.parse(head)) is None:
             self._parser = parser = self._parse(head)
             message, self.body = parser.head, parser.body
-        if message.version not in _VERSIONS or len(message.path) > _MAX_PATH_MARKS:
-            _check_unusual(message)
-        self._bytes_left = length = declared_length(message)
+        if message.version not in _VERSIONS:
+            raise Problem("request_invalid", _NOT_HTTP)
+        path = message.path.partition("?")[0]
+        if len(path) > _MAX_PATH_MARKS and sum(map(path.count, "/\\%")) > _MAX_PATH_MARKS:
+            raise Problem("request_invalid", _TOO_LARGE)
+        text = message.headers.get("Content-Length")
+        # Leading zeros are valid, but would count towards Python's limit on digits.
+        length = None if text is None else int(text.lstrip("0") or 0)
+        self._bytes_left = self.declared_length = length
         self.whole_body = b""
         if message.chunked:
-            self._bytes_left, self._fruitless_bytes = None, 0
+            self._bytes_left, self._overhead_bytes = None, 0
             self.may_go_on = message.version == HttpVersion11  # RFC 9112, section 6.1
         elif length and length <= len(self.unread):
             self.whole_body, self.unread = self.unread[:length], self.unread[length:]
@@ -114,9 +124,10 @@ class RequestReader:
                 raise Problem("request_invalid", BROKEN) from None
             if cuts > _MAX_CUTS and self.body.is_eof():
                 self.may_go_on = False
-            is_fruitless = self.body.total_bytes == body_bytes  # chunk extensions and trailers
-            self._fruitless_bytes = self._fruitless_bytes + size if is_fruitless else 0
-            if self._fruitless_bytes > self._max_head_bytes:
+            # Chunk extensions and trailers add nothing to the body, so they need their own limit.
+            is_overhead = self.body.total_bytes == body_bytes
+            self._overhead_bytes = self._overhead_bytes + size if is_overhead else 0
+            if self._overhead_bytes > self._max_head_bytes:
                 raise Problem("request_invalid", BROKEN)
 
     @property
@@ -145,7 +156,7 @@ class RequestReader:
         return parser
 
     def _parse_masked(self, head: bytes) -> RequestParser:
-        """Hides what is harmless, but refused: a query as curl sends it, and repeated headers."""
+        """Hides two harmless things that aiohttp rejects: non-ASCII queries, repeated headers."""
         line, _, lines = head.partition(b"\n")
         start, mark, query = line.partition(b"?")
         masked = start + mark + query.translate(_MASK_NON_ASCII)
@@ -159,14 +170,6 @@ class RequestReader:
         return parser
 
 
-def _check_unusual(message: RequestHead) -> None:
-    if message.version not in _VERSIONS:
-        raise Problem("request_invalid", _NOT_HTTP)
-    path = message.path.partition("?")[0]
-    if sum(map(path.count, "/\\%")) > _MAX_PATH_MARKS:
-        raise Problem("request_invalid", _TOO_LARGE)
-
-
 def _reading_of(content_type: str) -> str:
     """What decides how a body is read. The proxy and the backend must not differ on it."""
     media_type = content_type.partition(";")[0].strip().lower()
@@ -177,11 +180,6 @@ def answer_head(status: int, reason: bytes | None, headers: Headers, framing: by
     if reason is None:
         reason = _PHRASES.get(status, b"")
     return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, reason, serialize(headers), framing)
-
-
-def declared_length(message: RequestHead) -> int | None:
-    length = message.headers.get("Content-Length")
-    return None if length is None else int(length.lstrip("0") or 0)
 
 
 def _to_possible_end(data: bytes) -> int:

@@ -1,108 +1,187 @@
-"""The listener for callers: it hands each of their requests to a task."""
+"""The listener for callers. It limits their connections, and runs a handler for each request.
+
+An open connection is in one of three states:
+
+- Busy: it has a request that is being served.
+- Idle: it is between requests, or in its TLS handshake. At the limit, the one that has been idle
+  longest is closed to make room, so that silent connections cannot lock callers out.
+- Rejected: it arrived at the limit when none was idle. It gets a 503, and stays open for a short
+  while so that the caller can read it.
+"""
 
 import asyncio
 import socket
 import ssl
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
-from proxy.errors import Problem
+from proxy.background import Job, run
+from proxy.errors import Overloaded, Problem
 from proxy.http.acceptor import Acceptor
 from proxy.http.internals import RequestHead
-from proxy.http.limiter import ConnectionLimiter
 from proxy.http.request import IncomingRequest
 from proxy.http.server_connection import Bounds, ServerConnection
+from proxy.http.sockets import HALF_CLOSE_S, silence_before_end_s
 from proxy.messages import Response
 from proxy.telemetry.logs import describe, log
 
-BACKLOG = 4096
+BACKLOG = 4096  # Linux's default for net.core.somaxconn, which caps it anyway
 
-_MAX_SPARE_TASKS = 256
+_MAX_SPARE_TASKS = 256  # Arbitrary. Any more requests at once get a new task each.
+
+_Queue = OrderedDict[ServerConnection, None]  # oldest first
 
 
 class Server:
     def __init__(
         self,
         handle: Callable[[IncomingRequest], Awaitable[None]],
-        word: Callable[[Problem], Response],
+        error_response: Callable[[Problem], Response],
         bounds: Bounds,
         max_connections: int,
     ) -> None:
-        """`word` gives the answer for a refusal that never reaches `handle`."""
-        self._handle, self._word, self._bounds = handle, word, bounds
+        """`error_response` renders the errors that arise before there is a request to handle."""
+        self.error_response = error_response
+        self.timeout_job = Job(self._drop_stalled, every_s=min(bounds.read_timeout_s / 4, 1))
+        self._handle, self._bounds, self._max_connections = handle, bounds, max_connections
+        # Streams may last for ever, so they leave a quarter of the connections to other requests.
+        self._max_streams = max_connections * 3 // 4
+        # Closing or rejecting a connection takes a few turns of the loop, and holds a file until
+        # then. This bounds how many such connections there are beyond the limit.
+        self._max_surplus, self._surplus = max(max_connections // 8, 4), 0
         self._loop = asyncio.get_running_loop()
         self._acceptor: Acceptor | None = None
-        self._lobby = ConnectionLimiter(
-            lambda: ServerConnection(self._loop, self, bounds), max_connections
-        )
-        # Streams may last for ever, so they leave a quarter of the room to other requests.
-        self._max_streams = max_connections * 3 // 4
-        self._serving: set[ServerConnection] = set()
+        self._tls: ssl.SSLContext | None = None
+        self._admitted: set[ServerConnection] = set()  # all that count towards the limit
+        self._busy: set[ServerConnection] = set()
+        self._idle: _Queue = OrderedDict()
+        self._rejected: _Queue = OrderedDict()
+        self._opening: dict[ServerConnection, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spare_tasks: list[asyncio.Future[IncomingRequest]] = []  # each awaits its next caller
+        self._spare_tasks: list[asyncio.Future[IncomingRequest]] = []  # each awaits a request
 
     async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
-        handshake_s = self._bounds.read_timeout_s
-        self._acceptor = Acceptor(listening, lambda new: self._lobby.take(new, tls, handshake_s))
+        self._tls, self._acceptor = tls, Acceptor(listening, self._admit)
 
     async def keep_dropping_stalled(self) -> None:
-        while True:
-            await asyncio.sleep(min(self._bounds.read_timeout_s / 4, 1))
-            now = self._loop.time()
-            for connection in (*self._lobby.admitted, *self._lobby.refused):
-                connection.drop_if_stalled(now)
+        await run([self.timeout_job])
 
     def stop_accepting(self) -> None:
-        """From now on, each answer is the last on its connection."""
+        """From now on, each response is the last on its connection."""
         if self._acceptor is not None:
             self._acceptor.close()
-        for connection in self._lobby.admitted:
+        for connection in self._admitted:
             connection.is_last_request = True
 
     @property
     def is_busy(self) -> bool:
-        """WebSockets and event streams do not count: they would never end."""
-        return any(not connection.is_endless for connection in self._serving)
+        """WebSockets and event streams do not count, because they may never end."""
+        return any(not connection.is_endless for connection in self._busy)
 
     def close(self) -> None:
-        self._lobby.close()
+        for opening in self._opening.values():
+            opening.cancel()
+        for connection in (*self._admitted, *self._rejected):
+            if connection.is_serving:
+                connection.break_off()
+            else:
+                connection.close()
 
-    # For its connections
+    # Connections
 
-    def word(self, problem: Problem) -> Response:
-        return self._word(problem)
+    def _admit(self, accepted: socket.socket) -> bool:
+        """Returns False when no more should be accepted in this turn of the loop."""
+        if (silence_before_end_s(accepted) or 0) >= HALF_CLOSE_S:
+            accepted.close()  # the caller gave up while it waited in the kernel's queue
+            return True
+        connection = ServerConnection(self._loop, self, self._bounds)
+        is_full = len(self._admitted) >= self._max_connections
+        if not is_full or self._close_oldest(self._idle):
+            self._admitted.add(connection)
+        else:
+            connection.rejection = Overloaded("connections")
+        self._opening[connection] = self._loop.create_task(self._open(connection, accepted))
+        self._surplus = (self._surplus + 1) % self._max_surplus if is_full else 0
+        return not is_full or self._surplus > 0
+
+    async def _open(self, connection: ServerConnection, accepted: socket.socket) -> None:
+        tls = self._tls
+        try:
+            if tls:
+                self._enqueue(connection)
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                accepted,
+                ssl=tls,
+                ssl_handshake_timeout=self._bounds.read_timeout_s if tls else None,
+            )
+            await asyncio.sleep(0)  # read it once first, since its request may be here already
+            if not tls and connection.transport is not None and not connection.is_serving:
+                self._enqueue(connection)
+        except OSError:
+            self.forget(connection)
+        finally:
+            del self._opening[connection]
+
+    def _enqueue(self, connection: ServerConnection) -> None:
+        if connection.rejection and len(self._rejected) >= self._max_surplus:
+            self._close_oldest(self._rejected)
+        (self._rejected if connection.rejection else self._idle)[connection] = None
+
+    def _close_oldest(self, queue: _Queue) -> bool:
+        if not queue:
+            return False
+        connection, _ = queue.popitem(last=False)
+        self._admitted.discard(connection)
+        if connection.transport is not None:
+            connection.transport.abort()
+        elif opening := self._opening.get(connection):
+            opening.cancel()
+        return True
 
     def forget(self, connection: ServerConnection) -> None:
-        self._lobby.forget(connection)
+        self._admitted.discard(connection)
+        self._idle.pop(connection, None)
+        self._rejected.pop(connection, None)
+
+    async def _drop_stalled(self) -> None:
+        """One sweep for all connections is cheaper than a timer for each request."""
+        now = self._loop.time()
+        for connection in (*self._admitted, *self._rejected):
+            connection.drop_if_stalled(now)
+
+    # Requests
 
     def serve(self, connection: ServerConnection, head: RequestHead) -> None:
-        caller = IncomingRequest(head, connection, len(self._serving) < self._max_streams)
-        self._serving.add(connection)
-        self._lobby.idle.pop(connection, None)
+        request = IncomingRequest(head, connection, len(self._busy) < self._max_streams)
+        self._busy.add(connection)
+        self._idle.pop(connection, None)
         if self._spare_tasks:
-            self._spare_tasks.pop().set_result(caller)
+            self._spare_tasks.pop().set_result(request)
         else:
-            task = self._loop.create_task(self._keep_serving(caller))
+            task = self._loop.create_task(self._keep_serving(request))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.remove)
 
-    async def _keep_serving(self, caller: IncomingRequest) -> None:
-        """Waking a task is much cheaper than making one."""
+    async def _keep_serving(self, request: IncomingRequest) -> None:
+        """Serves one request after another, since waking a task is cheaper than making one."""
         while True:
-            connection = caller.connection
+            connection = request.connection
             try:
-                await self._handle(caller)
+                await self._handle(request)
             except Exception as error:
                 log.error("a request failed unexpectedly", error=describe(error))
                 connection.break_off()
             finally:
-                self._serving.remove(connection)
+                self._busy.remove(connection)
             if connection.transport is None:
-                self._lobby.forget(connection)  # only now: its request held files too
+                # It has counted until now, because its request held sockets to the backend.
+                self.forget(connection)
             else:
-                self._lobby.idle[connection] = None
-            connection.end_request(keep=caller.keeps_connection and connection.may_be_kept)
-            del caller, connection  # a spare task holds nothing of a request
+                self._idle[connection] = None
+            connection.end_request(keep=request.keeps_connection)
+            del request, connection  # so that a waiting task keeps no body in memory
             if len(self._spare_tasks) >= _MAX_SPARE_TASKS:
                 return
             self._spare_tasks.append(self._loop.create_future())
-            caller = await self._spare_tasks[-1]
+            request = await self._spare_tasks[-1]

@@ -1,4 +1,9 @@
-"""A caller's connection: one request at a time, and a bound on every wait for the caller."""
+"""A caller's connection. It serves one request at a time, and limits every wait for the caller.
+
+When a request's head has arrived, the connection hands it to the server and goes on feeding its
+body. Pipelined requests stay unread until the server calls `end_request`. Timeouts need no timer:
+the connection notes a deadline, and the server calls `drop_if_stalled` now and then.
+"""
 
 import asyncio
 import socket
@@ -9,14 +14,17 @@ from aiohttp import StreamReader
 
 from proxy.errors import Problem
 from proxy.http.internals import READ_BUFFER_BYTES, RequestHead
-from proxy.http.meter import METER
 from proxy.http.request_reader import RequestReader, answer_head
-from proxy.http.sockets import HALF_CLOSE_S, Peer, silence_before_end_s
+from proxy.http.sockets import HALF_CLOSE_S, METER, Peer, silence_before_end_s
 from proxy.messages import Response
 
-_IDLE_S = 620  # longer than load balancers keep a connection, so that they close it first
-_PIECE_BYTES = 256 * 1024  # a caller has one read timeout to take this much
-_TIMEOUTS_IN_AN_ANSWER = 4  # and this many times as long for an answer that is held in memory
+# Longer than load balancers keep an idle connection (Google's keep it 600 s), so that they close it
+# first and never send a request on a connection that the proxy is closing.
+_IDLE_S = 620
+# A caller has one read timeout to take each piece of a response, and four for all of a response
+# that is held in memory. Both numbers are arbitrary.
+_PIECE_BYTES = 256 * 1024
+_TIMEOUTS_PER_RESPONSE = 4
 
 
 class BodyBroken(Exception):
@@ -28,8 +36,8 @@ class Bounds(NamedTuple):
     read_timeout_s: float
 
 
-class Owner(Protocol):
-    def word(self, problem: Problem) -> Response: ...
+class _Server(Protocol):
+    error_response: Callable[[Problem], Response]
 
     def serve(self, connection: "ServerConnection", head: RequestHead) -> None:
         """Starts on a request, and calls `end_request` when it is over."""
@@ -38,19 +46,23 @@ class Owner(Protocol):
 
 
 class ServerConnection(Peer):
-    def __init__(self, loop: asyncio.AbstractEventLoop, owner: Owner, bounds: Bounds) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, server: _Server, bounds: Bounds) -> None:
         super().__init__(loop)
-        self.on_lost: Callable[[], object] | None = None  # set while an answer streams
-        self.is_serving = self.is_answering = self.is_last_request = False
-        self.is_endless = False  # its answer is an event stream or a tunnel
+        self.on_lost: Callable[[], object] | None = None  # set while a response streams
+        self.is_serving = self.is_responding = self.is_last_request = False
+        self.is_endless = False  # its response is an event stream or a tunnel
         self.peer, self.scheme = b"unknown", b"http"
-        self._refusal: Problem | None = None
-        self.waiting_since = self._received_at = loop.time()
-        self._owner, self.requests = owner, RequestReader(self, bounds.header_bytes)
-        self._patience_s = self._allowed_s = bounds.read_timeout_s
+        self.rejection: Problem | None = None  # sent as soon as the connection is made
+        self._received_at = loop.time()
+        self._server, self.requests = server, RequestReader(self, bounds.header_bytes)
+        self._timeout_s = bounds.read_timeout_s
+        # When the present wait for the caller ends. None means that the connection is between
+        # requests, and then the wait ends `_IDLE_S` after `_idle_since`.
+        self._deadline: float | None = self._received_at + self._timeout_s
+        self._idle_since = self._received_at
         self._tunnel: StreamReader | None = None
         self._unsent: bytes | memoryview = b""
-        self._is_deaf = self._half_closed = False
+        self._discards_input = self._half_closed = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -58,15 +70,15 @@ class ServerConnection(Peer):
         host = (transport.get_extra_info("peername") or ("unknown",))[0]
         self.peer = str(host).removeprefix("::ffff:").encode()  # IPv4, on a listener for both
         self.scheme = b"https" if transport.get_extra_info("sslcontext") else b"http"
-        if self._refusal is not None:
-            self.refuse(self._refusal)
+        if self.rejection is not None:
+            self._reject(self.rejection)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
         self.fail_stream(self.requests.body, BodyBroken())
         self.requests.unread = b""
         if not self.is_serving:
-            self._owner.forget(self)
+            self._server.forget(self)
             self.requests.forget()
         if self._tunnel is not None and exc is None:
             self._tunnel.feed_eof()
@@ -78,56 +90,56 @@ class ServerConnection(Peer):
     # Receiving
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        """Reads as far as it can. With no new `data`, it goes on with what is buffered."""
+        if self._discards_input:
             return
         METER.received_bytes += len(data)
         if self._tunnel is not None:
             self._tunnel.feed_data(data)
             return
-        self._received_at = self.loop.time()
-        self.requests.unread += data
-        self._advance()
-
-    def _advance(self) -> None:
         requests = self.requests
+        if data:
+            self._received_at = self.loop.time()
+            requests.unread += data
         was_skipping = requests.bytes_to_skip
         try:
             if not self.is_serving and (message := requests.read_head()):
                 self.is_serving = True
-                self._owner.serve(self, message)
-            requests.read_body()
+                self._server.serve(self, message)
+            if requests.unread:
+                requests.read_body()
         except Problem as problem:
             if not self.is_serving:
-                self.refuse(problem)
+                self._reject(problem)
                 return
-            self._is_deaf, requests.may_go_on, requests.unread = True, False, b""
+            self._discards_input, requests.may_go_on, requests.unread = True, False, b""
             self.fail_stream(requests.body, BodyBroken())
         if self.is_serving:
             if len(requests.unread) > READ_BUFFER_BYTES:
                 self.pause_reading()
-        elif requests.unread and self._allowed_s != self._patience_s:
-            self._wait(self._patience_s)  # a head has begun
-        elif was_skipping and not requests.bytes_to_skip:
-            self._wait(self._patience_s if requests.unread else _IDLE_S)
+            return
+        if was_skipping and not requests.bytes_to_skip:
+            self._deadline, self._idle_since = None, self.loop.time()
+        if requests.unread and self._deadline is None:
+            self._start_timeout()  # a head has begun
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        if self._is_reading:
-            return
+        """Pipelined requests that wait their turn must not fill the memory."""
         if not self.is_serving or len(self.requests.unread) <= READ_BUFFER_BYTES:
             super().resume_reading()
 
     def eof_received(self) -> bool:
-        """True keeps the connection, for a caller that may still await its answer."""
+        """True keeps the connection, for a caller that may still await its response."""
         self._half_closed = (
             self.is_serving
             and self.requests.body.is_eof()
             and not self.is_endless
             and self.scheme == b"http"
-            # Once an answer has begun, its next write shows whether the caller is still there.
-            and (self.is_answering or self._silence_s() < HALF_CLOSE_S)
+            # Once a response has begun, its next write shows whether the caller is still there.
+            and (self.is_responding or self._silence_s() < HALF_CLOSE_S)
         )
         if self._half_closed:
-            self._wait(self._patience_s)
+            self._start_timeout()
         return self._half_closed
 
     def _silence_s(self) -> float:
@@ -149,7 +161,7 @@ class ServerConnection(Peer):
     def write(self, data: bytes | memoryview) -> None:
         """Follow it with `drain`, which sends all but the first piece."""
         if self._half_closed:
-            self._wait(self._patience_s)
+            self._start_timeout()
         if self._unsent:
             self._unsent = b"".join((self._unsent, data))
         elif len(data) <= _PIECE_BYTES:
@@ -159,13 +171,13 @@ class ServerConnection(Peer):
             self._write_piece()
 
     async def drain(self) -> None:
-        """Breaks off a caller that does not read."""
+        """Waits until all is sent. Resets the connection if the caller reads too slowly."""
         if self._flushed.is_set() and not self._unsent:
             return
         try:
-            async with asyncio.timeout(_TIMEOUTS_IN_AN_ANSWER * self._patience_s):
+            async with asyncio.timeout(_TIMEOUTS_PER_RESPONSE * self._timeout_s):
                 while self.is_open and (self._unsent or not self._flushed.is_set()):
-                    async with asyncio.timeout(self._patience_s):
+                    async with asyncio.timeout(self._timeout_s):
                         await self._flushed.wait()
                     self._write_piece()
         except TimeoutError:
@@ -174,7 +186,7 @@ class ServerConnection(Peer):
             self._unsent = b""
 
     def _write_piece(self) -> None:
-        """TLS would take all of a large answer at once, and hide how much of it is unsent."""
+        """In pieces, because TLS would take it all at once and hide how much is unsent."""
         unsent = memoryview(self._unsent)
         self._unsent = unsent[_PIECE_BYTES:] or b""
         super().write(unsent[:_PIECE_BYTES])
@@ -190,52 +202,53 @@ class ServerConnection(Peer):
     def end_request(self, *, keep: bool) -> None:
         requests = self.requests
         self.on_lost = None
-        self.is_serving = self.is_answering = self.is_endless = False
-        if not (keep and self.is_open):
+        self.is_serving = self.is_responding = self.is_endless = False
+        if not (keep and self.may_be_kept and self.is_open):
             is_whole = requests.may_go_on and requests.body.is_eof() and not requests.unread
             self._end(may_be_sending=not is_whole)
             return
         requests.forget()
-        self._wait(self._patience_s if self._half_closed or requests.bytes_to_skip else _IDLE_S)
-        self.resume_reading()
+        self._deadline, self._idle_since = None, self.loop.time()
+        if self._half_closed or requests.bytes_to_skip:
+            self._start_timeout()
+        if not self._is_reading:
+            self.resume_reading()
         if requests.unread:
-            self._advance()
+            self.data_received(b"")
         if self._half_closed and not (self.is_serving and requests.body.is_eof()):
             self.close()
 
-    def refuse_when_made(self, problem: Problem) -> None:
-        self._refusal = problem
-
-    def refuse(self, problem: Problem) -> None:
-        """The last answer on a connection that has no request to serve."""
-        answer = self._owner.word(problem)
-        framing = b"Content-Length: %d\r\nConnection: close\r\n" % len(answer.body)
-        self.write(answer_head(answer.status, None, answer.headers, framing) + answer.body)
+    def _reject(self, problem: Problem) -> None:
+        """Sends an error and ends the connection, when there is no request to serve."""
+        response = self._server.error_response(problem)
+        framing = b"Content-Length: %d\r\nConnection: close\r\n" % len(response.body)
+        self.write(answer_head(response.status, None, response.headers, framing) + response.body)
         self._end(may_be_sending=True)
 
     def drop_if_stalled(self, now: float) -> None:
-        if self.transport is None or now < self.waiting_since + self._allowed_s:
+        if self.transport is None or now < (self._deadline or self._idle_since + _IDLE_S):
             return
         if self.is_serving:
-            if self._half_closed and self.on_lost:  # only a write could show that it has left
+            if self._half_closed and self.on_lost:  # it may have left, and nothing would tell
                 self.break_off()
-        elif self._is_deaf:
+        elif self._discards_input:
             self.transport.abort()
         elif self.requests.unread:
-            self.refuse(Problem("request_timeout", "The request's headers did not arrive in time."))
+            detail = "The request's headers did not arrive in time."
+            self._reject(Problem("request_timeout", detail))
         else:
             self._end(may_be_sending=False)
 
     def _end(self, *, may_be_sending: bool) -> None:
-        self._is_deaf, self.requests.unread = True, b""
+        self._discards_input, self.requests.unread = True, b""
         self.requests.forget()
-        self._wait(self._patience_s)
+        self._start_timeout()
         self.resume_reading()
-        # Closing while the caller still sends would reset the connection, answer and all.
+        # Closing while the caller still sends would reset the connection and lose the response.
         if self._half_closed or not may_be_sending:
             self.close()
         elif self.transport is not None and self.is_open and self.transport.can_write_eof():
             self.transport.write_eof()
 
-    def _wait(self, allowed_s: float) -> None:
-        self.waiting_since, self._allowed_s = self.loop.time(), allowed_s
+    def _start_timeout(self) -> None:
+        self._deadline = self.loop.time() + self._timeout_s

@@ -9,12 +9,24 @@ from contextlib import suppress
 
 from proxy.http.internals import StreamSource
 
-# A caller that shuts its side right after its request awaits the answer. Later, it has left.
+# TCP cannot tell a caller that only shut its sending side from one that left. Tools such as nc
+# half-close right after the request, while a caller that gives up does so later. The value is a
+# guess that lies between the two.
 HALF_CLOSE_S = 0.25
 
-_TCP_INFO = struct.Struct("B51xII")  # the state, then ms since the last data and the last ACK
-_CLOSE_WAIT = 8
+# From Linux's `struct tcp_info`: the state, then the ms since the last data and the last ACK.
+_TCP_INFO = struct.Struct("B51xII")
+_CLOSE_WAIT = 8  # the state in which the peer has shut its side
 _EMPTY_LINE = re.compile(rb"\n\r?\n")
+
+
+class _Meter:
+    """Counts what this process receives on both sides, which paces garbage collection."""
+
+    received_bytes = 0
+
+
+METER = _Meter()
 
 
 class Peer(StreamSource):
@@ -50,7 +62,7 @@ class Peer(StreamSource):
             self.transport.close()
 
     def break_off(self) -> None:
-        """Drop what is unsent and send RST, so that nobody takes the end for a clean one."""
+        """Drop what is unsent and send RST, so that the peer sees an error and not a clean end."""
         if self.transport is None:
             return
         with suppress(OSError):
@@ -68,7 +80,7 @@ class Peer(StreamSource):
 def silence_before_end_s(raw: socket.socket) -> float | None:
     """How long the peer was silent before it shut its side, however late the proxy looks.
 
-    None if it has not, or if the kernel does not tell. The peer's FIN is its last ACK.
+    None if it is open, or if the kernel does not say. The peer's FIN counts as its last ACK.
     """
     if sys.platform == "linux":
         with suppress(OSError):
@@ -77,11 +89,6 @@ def silence_before_end_s(raw: socket.socket) -> float | None:
             if state == _CLOSE_WAIT:
                 return float(since_data_ms - since_ack_ms) / 1000
     return None
-
-
-def has_left_already(accepted: socket.socket) -> bool:
-    """Whether a caller gave up while its connection waited to be accepted."""
-    return (silence_before_end_s(accepted) or 0) >= HALF_CLOSE_S
 
 
 def after_empty_line(data: bytes, searched: int = 0) -> int:

@@ -1,8 +1,15 @@
 """Prometheus metrics. No label holds a key, a caller or a raw path."""
 
+import fnmatch
+import os
+import shutil
+import tempfile
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from prometheus_client import (
     REGISTRY,
@@ -13,7 +20,10 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
+
+from proxy.telemetry import WORKERS_FOLDER_VARIABLE
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -44,7 +54,7 @@ CLOCK_STEPS = Counter("idempotency_clock_steps", "Steps of the database's clock 
 EVENTS = Counter("idempotency_events", "Tries to deliver an event, by how they ended", ["result"])
 JWKS_FETCHES = Counter("idempotency_jwks_fetches", "Fetches of a token issuer's keys", ["result"])
 LOG_DROPPED = Counter("idempotency_log_dropped_lines", "Lines that the log's reader did not take")
-# Any worker may learn these two, and the latest word holds.
+# Any worker may set these two, and the most recent value is the one that is reported.
 PROBE_CONTROL_FAILING = Gauge(
     "idempotency_probe_control_failing",
     "1 while the route's probe does not find a payment that is known to be paid",
@@ -107,7 +117,7 @@ def upstream_duration(route: str) -> Histogram:
 
 
 def announce(route: str, *, is_shadow: bool) -> None:
-    """Prometheus cannot see a counter's first step unless it saw a 0, and duplicates are rare."""
+    """Starts the rare outcomes at 0, since Prometheus misses a counter's first step otherwise."""
     for outcome in ("replayed", "in_progress", "outcome_unknown", "key_reused", "caller_changed"):
         (SHADOW if is_shadow else REQUESTS).labels(route, outcome)
 
@@ -158,3 +168,76 @@ def families() -> Iterable[Metric]:
 def exposition() -> bytes:
     """`families` as Prometheus reads them."""
     return generate_latest(_ALL_PROCESSES)
+
+
+class WorkerFiles:
+    """The files in which worker processes keep their metrics, as the main process reads them.
+
+    They are in a temporary folder, which a cleaner may remove at any time. A worker goes on
+    writing to a deleted file, so each file is held open here, and is copied back when it is needed.
+    All methods touch the disk, so call them in a thread.
+    """
+
+    def __init__(self) -> None:
+        self._folder = _new_folder()
+        self._live: dict[str, int] = {}  # descriptors, by name
+        self._ended: list[Metric] = []  # the sum of dead workers' counts, which must never fall
+        self._lock = threading.Lock()
+
+    def environment(self) -> dict[str, str]:
+        """For a new worker."""
+        with self._lock:
+            return {**os.environ, WORKERS_FOLDER_VARIABLE: str(self._mended_folder())}
+
+    def hold(self, pid: int) -> bool:
+        """Opens a worker's files once it has started. False if they are already deleted."""
+        with self._lock:
+            paths = list(self._folder.glob(f"*_{pid}.db"))
+            with suppress(FileNotFoundError):
+                for path in paths:
+                    self._live[path.name] = os.open(path, os.O_RDONLY)
+                return bool(paths)
+            return False
+
+    def retire(self, pid: int) -> None:
+        with self._lock:
+            for name in fnmatch.filter(self._live, f"gauge*_{pid}.db"):
+                os.close(self._live.pop(name))
+            counts = fnmatch.filter(self._live, f"*_{pid}.db")
+            self._ended = summed([*self._ended, *self._read(counts)])  # if it fails, they stay held
+            for name in counts:
+                os.close(self._live.pop(name))
+            for path in self._folder.glob(f"*_{pid}.db"):
+                path.unlink(missing_ok=True)
+
+    def collect(self) -> Iterable[Metric]:
+        with self._lock:
+            return summed([*self._ended, *self._read(list(self._live))])
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _read(self, names: list[str]) -> list[Metric]:
+        folder = self._mended_folder()
+        for name in names:
+            descriptor = self._live[name]
+            if not (os.fstat(descriptor).st_nlink and (folder / name).exists()):
+                (folder / name).unlink(missing_ok=True)
+                (folder / name).write_bytes(_content(descriptor))
+        paths = [str(folder / name) for name in names]
+        return list(MultiProcessCollector.merge(paths))  # type: ignore[no-untyped-call]
+
+    def _mended_folder(self) -> Path:
+        """A lost folder gets a new name, because another account may have taken the old one."""
+        if not self._folder.exists() or self._folder.lstat().st_uid != os.geteuid():
+            self._folder = _new_folder()
+        return self._folder
+
+
+def _new_folder() -> Path:
+    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="idempotency-metrics-"))
+
+
+def _content(descriptor: int) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)

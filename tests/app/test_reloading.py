@@ -6,8 +6,7 @@ from signal import SIGHUP
 
 import pytest
 
-from proxy.app.reloader import _without_password
-from proxy.app.source import Source
+from proxy.app.reloader import Source, _differ_only_in_password
 from proxy.config import ConfigError
 from tests.rig import Cluster, Gate, eventually, sql
 
@@ -153,8 +152,8 @@ def test_watch_notices_a_file_that_comes_after_the_rule_that_names_it(tmp_path, 
         ("postgres://u:old@h:1/db?sslmode=require", False),
         ("postgres://u:old@h/other?sslmode=require", False),
         ("postgres://u:old@h/db", False),
+        ("postgres://u:old@h:port/db?sslmode=require", False),
     ],
 )
 def test_only_the_password_of_a_url_may_change(other, is_same):
-    running = _without_password("postgres://u:old@h/db?sslmode=require")
-    assert (_without_password(other) == running) is is_same
+    assert _differ_only_in_password("postgres://u:old@h/db?sslmode=require", other) is is_same

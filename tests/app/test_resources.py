@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import gc
 import weakref
+from unittest.mock import AsyncMock
 
+from proxy import background
 from proxy.admin.write_check import WriteCheck
 from proxy.app import interpreter
-from proxy.app.admin_listener import MAX_CONNECTIONS
-from proxy.http.meter import METER
+from proxy.app.service import MAX_ADMIN_CONNECTIONS
+from proxy.http.sockets import METER
 from proxy.store import Store
 from tests.rig import COMMAND, Cluster, Connection, Gate, eventually, sql
 
@@ -27,7 +29,7 @@ async def test_with_few_files_health_checks_and_the_database_keep_theirs(start, 
     async with contextlib.AsyncExitStack() as held:
         silent = [
             await held.enter_async_context(Connection(proxy.admin_port))
-            for _ in range(3 * MAX_CONNECTIONS)
+            for _ in range(3 * MAX_ADMIN_CONNECTIONS)
         ]
         assert (await proxy.api("GET", "/readyz")).status == 200
         assert await silent[0].reader.read() == b""
@@ -58,18 +60,11 @@ async def test_readiness_sees_that_the_synchronous_standby_is_gone(start):
 
 
 async def test_a_crowd_of_checkers_shares_one_write(proxy, database_url):
-    with contextlib.closing(CountingStore(database_url, timeout_s=30, lease_s=30)) as store:
+    with contextlib.closing(Store(database_url, timeout_s=30, lease_s=30)) as store:
+        store.health.is_writable = write = AsyncMock(wraps=store.health.is_writable)
         check = WriteCheck(store)
         assert all(await asyncio.gather(*(check.passes() for _ in range(50))))
-        assert store.writes == 1
-
-
-class CountingStore(Store):
-    writes = 0
-
-    async def is_writable(self):
-        self.writes += 1
-        return await super().is_writable()
+        assert write.await_count == 1
 
 
 async def test_received_bytes_bring_a_collection_on():
@@ -78,7 +73,7 @@ async def test_received_bytes_bring_a_collection_on():
 
     request = Request()
     request.cycle, alive = request, weakref.ref(request)
-    collecting = asyncio.create_task(interpreter.keep_collecting())
+    collecting = asyncio.create_task(background.run([interpreter.collection_job()]))
     gc.disable()
     try:
         del request

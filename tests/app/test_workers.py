@@ -42,6 +42,22 @@ async def test_workers_share_the_port_the_keys_the_metrics_and_reloads(start, ba
     assert await workers_of(proxy) == workers
 
 
+async def test_health_checks_fail_only_while_every_worker_is_frozen(start):
+    proxy = await start(workers=2)
+    first, second = await workers_of(proxy)
+
+    async def checks_say(status):
+        replies = [await proxy.api("GET", path) for path in ("/healthz", "/readyz")]
+        return {reply.status for reply in replies} == {status}
+
+    with paused(first):
+        with paused(second):
+            await eventually(lambda: checks_say(503))
+        await eventually(lambda: checks_say(200))
+        assert (await proxy.pay("k")).status == 201
+    assert await workers_of(proxy) == [first, second]
+
+
 async def test_a_dead_worker_is_replaced_with_the_rules_in_force(start, backend):
     proxy = await start(workers=2, database={"lease": "1s"})
     await proxy.reconfigure(defaults={"max_key_length": 4})

@@ -19,6 +19,10 @@ from tests import rig
 from tests.http.support import MIB, post, soon
 from tests.rig.certificates import Authority
 
+READ_TIMEOUT_S = 60
+STATUSES = {"overloaded": 503, "request_timeout": 408}
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_INFO and MSG_MORE")
+
 
 class Listening(socket.socket):
     failures = 0
@@ -41,7 +45,12 @@ class Stage:
         self.port = self.listening.getsockname()[1]
 
     async def start(self, limit=1000, tls=None):
-        server = Server(self._handle, lambda _: Response(503, [], b""), Bounds(1024, 60), limit)
+        server = Server(
+            self._handle,
+            lambda problem: Response(STATUSES[problem.code], [], b""),
+            Bounds(1024, READ_TIMEOUT_S),
+            limit,
+        )
         await server.start(self.listening, tls)
         for step in (server.close, server.stop_accepting, self.go.set):
             self._stack.callback(step)
@@ -122,7 +131,46 @@ async def test_accepting_goes_on_after_the_files_ran_out(stage, _):
     assert stage.listening.failures == 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_INFO")
+def send_and_half_close(raw, data):
+    """The data and the FIN share one segment, so no pause of this process can come between them."""
+    raw.sendall(data, socket.MSG_MORE)
+    raw.shutdown(socket.SHUT_WR)
+
+
+@linux_only
+@staged
+async def test_a_half_closed_caller_gets_one_timeout_while_its_response_streams(stage, _):
+    await stage.start()
+    send_and_half_close(stage.send(b""), post("/"))
+    connection = (await rig.eventually(lambda: stage.callers.get("/"))).connection
+    connection.on_lost = lambda: None  # as the gateway sets it for a stream
+    connection.drop_if_stalled(asyncio.get_running_loop().time())
+    assert connection.is_open
+
+    def is_dropped():
+        connection.drop_if_stalled(asyncio.get_running_loop().time() + 2 * READ_TIMEOUT_S)
+        return not connection.is_open
+
+    await rig.eventually(is_dropped)
+
+
+@staged
+async def test_an_idle_connection_outlasts_the_read_timeout_but_a_begun_head_does_not(stage, _):
+    await stage.start()
+    raw = stage.send(post("/shed"))
+    assert await status_on(raw) == b"503"
+    connection = stage.callers["/shed"].connection
+    now = asyncio.get_running_loop().time
+    connection.drop_if_stalled(now() + 2 * READ_TIMEOUT_S)
+    assert connection.is_open
+
+    raw.sendall(b"POST /")
+    await rig.eventually(lambda: connection.requests.unread)
+    connection.drop_if_stalled(now() + 2 * READ_TIMEOUT_S)
+    assert await status_on(raw) == b"408"
+
+
+@linux_only
 @staged
 async def test_who_left_while_the_loop_stood_still(stage, _):
     await stage.start()
@@ -130,10 +178,9 @@ async def test_who_left_while_the_loop_stood_still(stage, _):
     for raw in accepted:
         await status_on(raw)
     left.sendall(post("/left"))
-    stays.sendall(post("/stays"))
-    stays.shutdown(socket.SHUT_WR)
+    send_and_half_close(stays, post("/stays"))
     queued = stage.send(post("/queued-left"))
-    stage.send(post("/queued-stays")).shutdown(socket.SHUT_WR)
+    send_and_half_close(stage.send(b""), post("/queued-stays"))
     time.sleep(2 * HALF_CLOSE_S)
     left.close()
     queued.close()

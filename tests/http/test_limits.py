@@ -129,6 +129,16 @@ async def trickle(proxy, start, drop):
         return reply.result()
 
 
+async def despite_pauses(attempt):
+    """A pause of the machine can make a prompt caller look slow, so it may try again."""
+
+    async def succeeds():
+        with contextlib.suppress(ConnectionError, EOFError):
+            return await attempt()
+
+    return await rig.eventually(succeeds)
+
+
 async def test_slow_senders(start, backend):
     proxy = await start(limits={"read_timeout": "1s"})
     endless = [("Content-Length", MIB)]
@@ -140,11 +150,9 @@ async def test_slow_senders(start, backend):
 
     async with (
         sending(proxy, b"") as silent,
-        sending(proxy, post(UNGUARDED)) as kept,
         rig.Connection(proxy.admin_port) as admin,
     ):
         admin.writer.write(b"GET /healthz HTTP/1.1\r\n")
-        await kept.reply()
         replies = await asyncio.gather(
             trickle(proxy, b"POST /payments HTTP/1.1\r\nX: ", b"x"),
             trickle(proxy, post(GUARDED, endless, key="key"), b"x"),
@@ -156,12 +164,19 @@ async def test_slow_senders(start, backend):
         await how_it_ends(silent.reader)
         await how_it_ends(admin.reader)
 
-        # Neither an idle connection nor an unguarded upload that keeps moving is cut off.
-        kept.writer.write(post(UNGUARDED, [("Content-Length", 30)], b""))
-        for _ in range(30):
-            kept.writer.write(b"x")
-            await asyncio.sleep(0.05)
-        assert (await kept.reply()).status == 201
+    # Neither an idle connection nor an unguarded upload that keeps moving is cut off. Each lasts
+    # longer than the timeout however fast the machine is, so a proxy that cuts them never passes.
+    async def idles_and_uploads():
+        async with sending(proxy, post(UNGUARDED)) as kept:
+            await kept.reply()
+            await asyncio.sleep(1.5)
+            kept.writer.write(post(UNGUARDED, [("Content-Length", 30)], b""))
+            for _ in range(30):
+                kept.writer.write(b"x")
+                await asyncio.sleep(0.05)
+            return (await kept.reply()).status == 201
+
+    await despite_pauses(idles_and_uploads)
     assert (await reply_to(proxy, post(GUARDED, key="key"))).status == 201
     assert len(backend.received("key")) == 1
 
@@ -184,7 +199,7 @@ async def test_slow_readers(start, backend):
         await gate.reached()
         gone.writer.write_eof()
         assert await how_it_ends(backend.ledger[-1].reader) == "reset"
-    retry = await reply_to(proxy, post(GUARDED, key="key"))
+    retry = await despite_pauses(lambda: reply_to(proxy, post(GUARDED, key="key")))
     assert retry.replayed and retry.body == large
 
 

@@ -8,8 +8,8 @@ import subprocess
 
 from prometheus_client import REGISTRY
 
-from proxy.telemetry import logs, sink
-from proxy.telemetry.sink import Sink
+from proxy.telemetry import logs
+from proxy.telemetry.logs import Sink
 from tests.rig import COMMAND, Proxy, eventually
 from tests.rig.proxy import environment
 
@@ -19,12 +19,12 @@ def dropped():
 
 
 async def test_a_full_buffer_drops_and_counts_and_the_rest_arrive_in_order(monkeypatch):
-    monkeypatch.setattr(sink, "MAX_WAITING_BYTES", 100_000)
+    monkeypatch.setattr(logs, "MAX_WAITING_BYTES", 100_000)
     (reader, writer), reports, before = os.pipe(), [], dropped()
     os.set_blocking(writer, False)  # as Node leaves a pipe that it shares
     log = Sink(writer, reports.append)
     for number in range(5000):
-        log.write_soon(b"%099d\n" % number)
+        log.write(b"%099d\n" % number, may_wait=True)
     lost = dropped() - before
     assert 3000 < lost < 4000
 
@@ -43,7 +43,7 @@ async def test_a_file_gets_a_turns_first_line_at_once_and_the_rest_at_its_end(tm
     with (path := tmp_path / "log").open("ab") as file:
         log = Sink(file.fileno(), print)
         for line in (b"a\n", b"b\n", b"c\n"):
-            log.write_soon(line)
+            log.write(line, may_wait=True)
         assert path.read_text() == "a\n"
         await asyncio.sleep(0)
         assert path.read_text() == "a\nb\nc\n"

@@ -31,6 +31,7 @@ _SERVE_LOCK = "serve.lock"
 _KEEPER_LOCK = "keeper.lock"
 _LOG = "postgres.log"
 
+# These times are arbitrary.
 _POLL_SECONDS = 0.02
 _WATCH_SECONDS = 1
 _HANDOVER_SECONDS = 2  # a proxy that was just killed may not have let go yet
@@ -60,7 +61,7 @@ def attached(data_dir: Path | None) -> Iterator[str]:
 
 
 def _folder(data_dir: Path | None) -> Folder:
-    find_binaries()  # with no Postgres at all, that is the fault to report
+    find_binaries()  # with no Postgres at all, that is the error to report
     return Folder.prepare(data_dir)
 
 
