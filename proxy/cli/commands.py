@@ -34,7 +34,11 @@ def init(
     upstream: Annotated[str, typer.Option(metavar="URL", help="The backend's address.")],
     openapi: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="OpenAPI 2 or 3, as one JSON or YAML file up to 32 MiB."),
+        typer.Option(
+            metavar="FILE",
+            help="OpenAPI 2 or 3, in one file: JSON or YAML, up to 32 MiB. "
+            "YAML may hold a million values.",
+        ),
     ] = None,
     preset: PresetOption = None,
     output: Annotated[

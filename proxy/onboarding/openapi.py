@@ -22,9 +22,10 @@ from proxy.templates import fill
 
 # These limits are arbitrary. They are meant to be several times what a large API needs.
 MAX_BYTES = 32 << 20
-MAX_VALUES = 3_000_000  # In YAML, with aliases expanded.
 MAX_DEPTH = 200
 MAX_STEPS = 1_000_000  # A few references that refer to each other can expand enormously.
+# The YAML loader needs about 500 bytes for each value, so this many fit in 1 GiB of memory.
+MAX_VALUES = 1_000_000
 
 _TOO_DEEP = f"expected at most {MAX_DEPTH} levels of nesting"
 _REMOTE = re.compile(r"""\$ref["']?: *["']?([\w./][^\s"',}]*)""")
@@ -128,6 +129,8 @@ def _parse(path: Path, content: str) -> Any:
         start = "".join(content.splitlines()[line - 1 : line])[:60]  # its repr gives a tab away
         cause = f"{error.problem}, in {start!r}" if start else error.problem
         raise BadInput(path, f"expected OpenAPI in JSON or YAML: {cause}", line) from None
+    except MemoryError:
+        raise BadInput(path, "needs more memory to be read than this process may use") from None
     except RecursionError:
         raise BadInput(path, _TOO_DEEP) from None
     except (yaml.YAMLError, ValueError):
@@ -149,7 +152,8 @@ def _check_bounds(path: Path, content: str) -> None:
         if len(opened) > MAX_DEPTH:
             raise BadInput(path, _TOO_DEEP)
         if count > MAX_VALUES:
-            raise BadInput(path, f"expected at most {MAX_VALUES:,} values, with aliases expanded")
+            expected = f"expected at most {MAX_VALUES:,} values in YAML, with aliases expanded"
+            raise BadInput(path, f"{expected}; convert it to JSON, which takes far less memory")
 
 
 # Both limits are arbitrary. Each base path repeats every route, so there must be few.

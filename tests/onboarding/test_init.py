@@ -1,6 +1,8 @@
 """What `init` writes is loaded, and asked which rule a request gets."""
 
 import json
+import resource
+import subprocess
 from typing import Annotated
 
 import pytest
@@ -15,7 +17,7 @@ from proxy.onboarding import openapi
 from proxy.onboarding.files import BadInput
 from proxy.onboarding.init import generate_config
 from proxy.rules.routing import match
-from tests.rig import run
+from tests.rig import COMMAND, run
 
 UPSTREAM = "http://127.0.0.1:9000"
 KEY = {"name": "Idempotency-Key", "in": "header", "required": True}
@@ -278,6 +280,33 @@ def test_a_bad_description_is_refused_with_its_cause(tmp_path, content, cause):
 def test_a_file_past_the_limit_is_refused(tmp_path):
     with pytest.raises(BadInput, match="at most 32 MiB"):
         Written(tmp_path, b" " * (openapi.MAX_BYTES + 1))
+
+
+def init_with_1_gib(folder, content):
+    (source := folder / "openapi").write_text(content)
+    return subprocess.run(
+        [COMMAND, "init", "--upstream", UPSTREAM, "--openapi", source],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
+        capture_output=True,
+        text=True,
+    )
+
+
+def yaml_with(values):
+    filler = "".join(f"  name{n:07}: some text\n" for n in range(values // 2))
+    return yaml.safe_dump(api({"/pay": KEYED})) + "x-filler:\n" + filler
+
+
+def test_the_most_yaml_that_is_allowed_fits_in_1_gib(tmp_path):
+    result = init_with_1_gib(tmp_path, yaml_with(openapi.MAX_VALUES - 100))
+    assert result.returncode == 0, result.stderr
+    assert "- path: /pay" in result.stdout
+
+
+def test_29_mib_of_yaml_is_refused_before_it_fills_the_memory(tmp_path):
+    result = init_with_1_gib(tmp_path, yaml_with(2_450_000))
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert "at most 1,000,000 values in YAML" in result.stderr
 
 
 async def test_no_file_is_overwritten(tmp_path):
