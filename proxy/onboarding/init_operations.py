@@ -140,34 +140,49 @@ class ApiSummary:
             self._note(f"The parameter {name} is left out: OpenAPI has no `in: {source}`.")
         return Parameter(source, name, _is_true(spec.get("required")), spec)
 
-    def _members(self, schema: Any, *, is_needed: bool = True) -> list[Parameter]:
-        """The members of a body's schema, including those under allOf, oneOf and anyOf.
-
-        A member that only some of the alternatives require does not count as required.
-        """
+    def _parts(self, schema: Any, *, is_needed: bool) -> Iterator[tuple[Fields, bool]]:
+        """A schema and those under its allOf, oneOf and anyOf, with whether each always applies."""
         waiting, seen = [(schema, True)], set()
-        members: Fields = {}
-        required: set[str] = set()
         while waiting:
-            written, is_sure = waiting.pop()
+            written, always_applies = waiting.pop()
             if id(written) in seen:
                 continue
             seen.add(id(written))
             part = self._description.follow(written, is_needed=is_needed)
+            yield part, always_applies
+            for word in ("oneOf", "anyOf", "allOf"):
+                waiting += [
+                    (each, always_applies and word == "allOf") for each in items(part.get(word))
+                ]
+
+    def _members(self, schema: Any, *, is_needed: bool = True) -> list[Parameter]:
+        """A body's members. One that only some alternatives require does not count as required."""
+        members: Fields = {}
+        required: set[str] = set()
+        for part, always_applies in self._parts(schema, is_needed=is_needed):
             self._description.spend(len(fields(part.get("properties"))))
             members |= fields(part.get("properties"))
-            required.update(map(text, items(part.get("required"))) if is_sure else ())
-            for word in ("oneOf", "anyOf", "allOf"):
-                waiting += [(each, is_sure and word == "allOf") for each in items(part.get(word))]
+            required.update(map(text, items(part.get("required"))) if always_applies else ())
         return [
             Parameter("body", name, name in required, fields(each))
             for name, each in members.items()
         ]
 
+    def _types(self, parameter: Parameter) -> set[str]:
+        """Each type that it may have. A nullable value has two, as a list or as alternatives."""
+        parts = self._parts(parameter.spec.get("schema", parameter.spec), is_needed=False)
+        written = (part.get("type") for part, _ in parts)
+        return {text(name).lower() for each in written for name in items(each) or [each]}
+
+    def _is_flag(self, parameter: Parameter) -> bool:
+        """Taking `idempotent: true` for the key would make all of a caller's payments one."""
+        return "boolean" in self._types(parameter)
+
     def _nested_key(self, members: list[Parameter]) -> Parameter | None:
         for outer in members:
             for inner in self._members(outer.spec, is_needed=False):
-                if _KEY_NAME.search(inner.name) and "." not in outer.name + inner.name:
+                is_key = _KEY_NAME.search(inner.name) and not self._is_flag(inner)
+                if is_key and "." not in outer.name + inner.name:
                     name = f"{outer.name}.{inner.name}"
                     key = Parameter(
                         "body", name, outer.is_required and inner.is_required, inner.spec
@@ -177,7 +192,7 @@ class ApiSummary:
 
     def _key_among(self, inputs: list[Parameter], *, may_guess: bool) -> Parameter | None:
         inputs = [each for each in inputs if str(each).lower() not in self.scope]
-        found = [each for each in inputs if _KEY_NAME.search(each.name) and not _is_flag(each)]
+        found = [each for each in inputs if _KEY_NAME.search(each.name)]
         found += [
             each
             for each in inputs
@@ -187,6 +202,8 @@ class ApiSummary:
         if may_guess:
             found = [each for each in inputs if each.source == "header" and _might_be_key(each)]
         for each in found:
+            if self._is_flag(each):
+                continue
             if each.source == "body" and "." in each.name:
                 self._note(f"The key may be the member {each.name}, but a dot means nesting.")
             elif self._can_select(str(each)):
@@ -249,10 +266,6 @@ class ApiSummary:
 
 def _is_true(value: Any) -> bool:
     return text(value).lower() in ("true", "yes")
-
-
-def _is_flag(given: Parameter) -> bool:
-    return "boolean" in (given.spec.get("type"), fields(given.spec.get("schema")).get("type"))
 
 
 def _might_be_key(header: Parameter) -> bool:

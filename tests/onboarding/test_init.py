@@ -145,6 +145,28 @@ def test_keys_in_bodies(tmp_path):
     assert "far.json" in written.notes
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"type": "boolean", "nullable": True},
+        {"type": ["boolean", "null"]},
+        {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        {"allOf": [ref("Flag")]},
+        ref("Flag"),
+    ],
+)
+def test_a_flag_is_not_taken_for_the_key(tmp_path, flag):
+    body = {"properties": {"idempotent": flag, "amount": {}}}
+    paths = {
+        "/body": with_body(body),
+        "/nested": with_body({"properties": {"options": body}}),
+        "/query": {"post": {"parameters": [{"name": "idempotent", "in": "query", "schema": flag}]}},
+        "/both": with_body({"properties": {"idempotent": flag, "idempotency_key": {}}}),
+    }
+    written = Written(tmp_path, api(paths, components={"schemas": {"Flag": {"type": "boolean"}}}))
+    assert {written.key(path) for path in paths} == {("body:idempotency_key", False)}
+
+
 def test_a_lasting_header_is_not_taken_for_the_key(tmp_path):
     def post(name):
         return {"post": {"parameters": [KEY | {"name": name}]}}
