@@ -74,6 +74,8 @@ def from_description(api: ApiSummary, base: Traced, has_preset: bool) -> Draft:
     operations = _without_upstream_path(
         urlsplit(base.settings.upstream.url).path, api.operations, draft
     )
+    token_endpoints = [each for each in operations if each.issues_tokens]
+    operations = [each for each in operations if not each.issues_tokens]
     keys = [each.key for each in operations if each.key]
     # A tie goes to a header, whatever the order of the file.
     names = sorted(map(str, keys), key=lambda name: (not name.startswith("header:"), name))
@@ -99,9 +101,18 @@ def from_description(api: ApiSummary, base: Traced, has_preset: bool) -> Draft:
         )
 
     by_route = _overrides_by_route(operations, usual)
+    if token_endpoints:
+        paths = dict.fromkeys(each.pattern.text for each in token_endpoints)
+        draft.notes.append(
+            "Routes that seem to issue access tokens are off, so that no token is stored or "
+            f"replayed. Check that they move no money: {', '.join(paths)}"
+        )
+        by_route |= {
+            (each.pattern, each.method): _Overrides(mode="off") for each in token_endpoints
+        }
     if len(by_route) > _MAX_LISTED:
         by_route = _folded(by_route, draft)
-    if not has_preset and all(overrides.required for overrides in by_route.values()):
+    if not has_preset and all(each.required or each.mode for each in by_route.values()):
         del draft.defaults["required"]  # it is the built-in default
     draft.routes = _routes(by_route, None if has_preset else draft.defaults.get("required", True))
     return draft
@@ -111,14 +122,14 @@ def _without_upstream_path(
     prefix: str, operations: list[WriteOperation], draft: Draft
 ) -> list[WriteOperation]:
     """The proxy puts the upstream's path before each request's, so callers leave it out."""
-    if not prefix or not all(
-        f"{each.pattern.text}/".startswith(f"{prefix}/") for each in operations
-    ):
+    outside = [each for each in operations if not f"{each.pattern.text}/".startswith(f"{prefix}/")]
+    if not prefix or not all(each.issues_tokens for each in outside):
         return operations
     draft.notes.append(f"upstream.url ends in {prefix}, so callers and routes leave that out.")
     return [
         each._replace(pattern=PathPattern.parse(each.pattern.text.removeprefix(prefix) or "/"))
         for each in operations
+        if each not in outside
     ]
 
 
@@ -208,7 +219,7 @@ def _routes(by_route: _OverridesByRoute, is_required: bool | None) -> list[dict[
         route: dict[str, Any] = {"path": pattern.text}
         if (listed := sorted(methods[pattern, overrides], key=WRITES.index)) != ["POST"]:
             route["methods"] = listed
-        if overrides.required != is_required:
+        if overrides.required != is_required and overrides.mode != "off":
             route["required"] = overrides.required
         others = {
             "key": list(overrides.key),

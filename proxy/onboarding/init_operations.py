@@ -16,7 +16,9 @@ from proxy.onboarding.openapi import (
     Fields,
     base_paths,
     fields,
+    host_of,
     items,
+    path_of,
     pattern_of,
     text,
 )
@@ -45,6 +47,11 @@ _CONSTANT_HEADER = re.compile(
 )
 _CHANGES_IN_A_RETRY = re.compile(r"signature|timestamp|nonce|hmac|digest|[cx]srf|\bdate\b", re.I)
 _READABLE_BODY = re.compile(r"json|x-www-form-urlencoded|\*/\*")
+# The usual paths at which OAuth servers issue tokens. A plain /tokens often tokenizes cards.
+_TOKEN_PATH = re.compile(
+    r"/(?:o?auth2?|oidc|(?:openid-)?connect)(?:/v[\d.]+)?/(?:access.?|refresh.?)?tokens?(?:/refresh)?/?$",
+    re.I,
+)
 
 
 class Parameter(NamedTuple):
@@ -62,9 +69,10 @@ class Parameter(NamedTuple):
 class WriteOperation(NamedTuple):
     method: str
     pattern: PathPattern
-    key: Parameter | None
-    is_upload: bool
-    has_only_key: bool  # its body has no other member
+    key: Parameter | None = None
+    is_upload: bool = False
+    has_only_key: bool = False  # Its body has no other member.
+    issues_tokens: bool = False
 
 
 class ApiSummary:
@@ -82,57 +90,111 @@ class ApiSummary:
         self._used: set[str] = set()
         if description.remote:
             self._note(f"Remote $refs were not fetched, such as {description.remote}")
+        base_path = "/" + text(root.get("basePath")).lstrip("/")  # OpenAPI 2
+        self._servers = items(root.get("servers")) or [
+            {"url": f"//{text(root.get('host'))}{base_path}"}
+        ]
+        self._token_paths = {each.text: each for each in self._declared_token_paths()}
         self.operations = list(self._operations())
+        if self.operations:
+            # A token endpoint is often missing from `paths`, and a wildcard route would guard it.
+            self.operations += [
+                WriteOperation("POST", each, issues_tokens=True)
+                for each in self._token_paths.values()
+            ]
         if not self.scope:  # many descriptions declare schemes and never apply them
             for name in self._schemes:
                 self._use_scheme(name)
 
     def _operations(self) -> Iterator[WriteOperation]:
         follow, root = self._description.follow, self._description.root
-        base_path = "/" + text(root.get("basePath")).lstrip("/")  # OpenAPI 2
-        on_root = items(root.get("servers")) or [{"url": base_path}]
         bases: dict[int, list[str]] = {}
         for template, value in fields(root.get("paths")).items():
             path = {} if text(template).startswith("x-") else follow(value)
             for method in WRITES:
                 if not isinstance(operation := path.get(method.lower()), dict):
                     continue
-                servers = items(operation.get("servers")) or items(path.get("servers")) or on_root
+                servers = (
+                    items(operation.get("servers")) or items(path.get("servers")) or self._servers
+                )
                 if id(servers) not in bases:
                     bases[id(servers)] = base_paths(servers)
-                facts = self._read_operation(path, operation)
                 for base in bases[id(servers)]:
                     self._description.spend(20)
-                    yield WriteOperation(method, pattern_of(base, text(template)), *facts)
+                    pattern = pattern_of(base, text(template))
+                    yield self._read_operation(method, pattern, path, operation)
+
+    def _declared_token_paths(self) -> Iterator[PathPattern]:
+        """The token and refresh URLs of the OAuth schemes, unless they are on another host."""
+        urls = [text(fields(server).get("url")) for server in self._servers]
+        hosts, bases = set(map(host_of, urls)), base_paths(self._servers)
+        for each in self._schemes.values():
+            scheme = self._description.follow(each, is_needed=False)
+            for flow in (
+                scheme,
+                *fields(scheme.get("flows")).values(),
+            ):  # OpenAPI 2 has no `flows`.
+                for name in ("tokenUrl", "refreshUrl"):
+                    url = text(fields(flow).get(name))
+                    if url and host_of(url) in {"", *hosts}:
+                        self._description.spend(20 * len(bases))
+                        path = path_of(url)
+                        yield from (
+                            pattern_of("" if path.startswith("/") else base, path) for base in bases
+                        )
 
     def _read_operation(
-        self, path: Fields, operation: Fields
-    ) -> tuple[Parameter | None, bool, bool]:
+        self, method: str, pattern: PathPattern, path: Fields, operation: Fields
+    ) -> WriteOperation:
         follow, root = self._description.follow, self._description.root
+        declared = items(path.get("parameters")) + items(operation.get("parameters"))
+        parameters = (self._parameter(follow(each)) for each in declared)
+        inputs = list({(each.source, each.name.lower()): each for each in parameters}.values())
+        in_head = [each for each in inputs if each.source in ("header", "query")]
+        members, is_upload = self._body(operation, inputs, is_needed=False)
+        if self._issues_tokens(pattern, members):
+            return WriteOperation(method, pattern, issues_tokens=True)
+
         for requirement in items(operation.get("security", root.get("security"))):
             self._description.spend(1 + len(fields(requirement)))
             for name in fields(requirement):
                 self._use_scheme(name)
-        declared = items(path.get("parameters")) + items(operation.get("parameters"))
-        parameters = (self._parameter(follow(each)) for each in declared)
-        inputs = {(each.source, each.name.lower()): each for each in parameters}.values()
         for each in inputs:
             if each.source == "header" and _CREDENTIAL.search(each.name):
                 self._add_to_scope(str(each))
-        in_head = [each for each in inputs if each.source in ("header", "query")]
-        if key := self._key_among(in_head, may_guess=False):
-            return key, False, False
 
-        content = fields(follow(operation.get("requestBody")).get("content"))
+        key, has_only_key = self._key_among(in_head, may_guess=False), False
+        if key is None:
+            # Now a broken reference in the body is an error, since it could be hiding the key.
+            members, _ = self._body(operation, inputs, is_needed=True)
+            key = self._key_among(members, may_guess=False)
+            has_only_key = key is not None and len({each.name for each in members}) == 1
+            key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
+        return WriteOperation(method, pattern, key, is_upload, has_only_key)
+
+    def _body(
+        self, operation: Fields, inputs: list[Parameter], *, is_needed: bool
+    ) -> tuple[list[Parameter], bool]:
+        """The members of a JSON or form body, and whether the body is an upload instead."""
+        body = self._description.follow(operation.get("requestBody"), is_needed=is_needed)
+        content = fields(body.get("content"))
         readable = [fields(each) for kind, each in content.items() if _READABLE_BODY.search(kind)]
         readable += [each.spec for each in inputs if each.source == "body"]
-        members = [each for body in readable for each in self._members(body.get("schema"))]
+        members = [
+            member
+            for each in readable
+            for member in self._members(each.get("schema"), is_needed=is_needed)
+        ]
         members += [each._replace(source="body") for each in inputs if each.source == "formdata"]
-        key = self._key_among(members, may_guess=False)
-        has_only_key = key is not None and len({each.name for each in members}) == 1
-        key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
         has_file = any(each.spec.get("type") == "file" for each in inputs)
-        return key, has_file or bool(content and not readable), has_only_key
+        return members, has_file or bool(content and not readable)
+
+    def _issues_tokens(self, pattern: PathPattern, members: list[Parameter]) -> bool:
+        if pattern.text in self._token_paths or _TOKEN_PATH.search(pattern.text):
+            return True
+        return "token" in pattern.text.lower() and any(
+            each.name == "grant_type" for each in members
+        )
 
     def _parameter(self, spec: Fields) -> Parameter:
         name, source = text(spec.get("name")), text(spec.get("in")).lower()
@@ -155,7 +217,7 @@ class ApiSummary:
                     (each, always_applies and word == "allOf") for each in items(part.get(word))
                 ]
 
-    def _members(self, schema: Any, *, is_needed: bool = True) -> list[Parameter]:
+    def _members(self, schema: Any, *, is_needed: bool) -> list[Parameter]:
         """A body's members. One that only some alternatives require does not count as required."""
         members: Fields = {}
         required: set[str] = set()

@@ -161,6 +161,7 @@ _MAX_BASES = 16
 _MAX_URL_LENGTH = 2000
 # What comes before the path in a server's URL: a scheme and host, a bare host, or a variable.
 _ORIGIN = re.compile(r"^(?:[^/]*//[^/]*|[^/.]+[.:][^/]*|\{[^/]*\})")
+_HOST = re.compile(r"^[^/]*//([^/]*)")
 # A path parameter: `{id}`, or `:id` as in descriptions that were generated from Express.
 _NAMES = re.compile(r"((?:\{[^{}]*\})+|(?<=/):\w+(?=/|$))")
 # A last parameter that spans segments: `{proxy+}`, `{name:path}`, `{name=**}` or `{*name}`.
@@ -181,6 +182,15 @@ def base_paths(servers: list[Any]) -> list[str]:
             filled = fill(url, dict(zip(choices, chosen, strict=True))).strip()
             found[_ORIGIN.sub("", filled).strip("/")] = None
     return list(found)[:_MAX_BASES] or [""]
+
+
+def host_of(url: str) -> str:
+    """Empty for a relative URL. `urlsplit` would refuse some URLs that descriptions contain."""
+    return found[1].lower() if (found := _HOST.match(url)) else ""
+
+
+def path_of(url: str) -> str:
+    return _HOST.sub("", url)
 
 
 def _values_of(variable: dict[str, Any]) -> list[str]:

@@ -167,6 +167,37 @@ def test_a_flag_is_not_taken_for_the_key(tmp_path, flag):
     assert {written.key(path) for path in paths} == {("body:idempotency_key", False)}
 
 
+def oauth(token_url):
+    return {"type": "oauth2", "flows": {"clientCredentials": {"tokenUrl": token_url}}}
+
+
+@pytest.mark.parametrize("preset", [None, "stripe"])
+def test_token_endpoints_are_off(tmp_path, preset):
+    grant = with_body({"properties": {"grant_type": {}}}, "application/x-www-form-urlencoded")
+    issuing = {"/oauth/token": KEYED, "/login": KEYED, "/get-token": grant}
+    others = {"/pay": KEYED, "/tokens": KEYED, "/grants": grant, "/session": KEYED}
+    schemes = {
+        "relative": oauth("login"),
+        "undescribed": oauth("https://api.example/v1/issue"),
+        "elsewhere": oauth("https://id.example/v1/session"),
+    }
+    more = {
+        "servers": [{"url": "https://api.example/v1"}],
+        "components": {"securitySchemes": schemes},
+    }
+    written = Written(tmp_path, api(issuing | others, **more), preset)
+    assert {written.rule(f"/v1{path}").mode for path in (*issuing, "/issue")} == {"off"}
+    assert {written.rule(f"/v1{path}").mode for path in others} == {"enforce"}
+    assert "/v1/oauth/token" in written.notes
+
+
+def test_a_token_endpoint_stays_off_among_folded_routes_under_the_upstreams_path(tmp_path):
+    paths = {f"/v1/things{n}": KEYED for n in range(100)} | {"/v1/oauth2/token": KEYED}
+    description = api(paths, components={"securitySchemes": {"outside": oauth("/token")}})
+    written = Written(tmp_path, description, upstream=f"{UPSTREAM}/v1")
+    assert (written.rule("/oauth2/token").mode, written.rule("/things7").mode) == ("off", "enforce")
+
+
 def test_a_lasting_header_is_not_taken_for_the_key(tmp_path):
     def post(name):
         return {"post": {"parameters": [KEY | {"name": name}]}}
