@@ -36,6 +36,7 @@ USUAL_SCOPE = ["header:Authorization", "header:X-API-Key", "header:API-Key"]
 _MAX_LISTED = 30  # With more routes than this, those with no overrides are folded.
 _MAX_EXCEPTIONS = 80  # With more that have overrides, `required` alone earns no route.
 _MAX_NOTES, _MAX_NOTE_LENGTH = 12, 400
+_MAX_NAMED = 4  # How many routes a note names.
 _MAX_PREFIXES = 4  # With more first segments, one wildcard covers them all.
 
 
@@ -76,6 +77,8 @@ def from_description(api: ApiSummary, base: Traced, has_preset: bool) -> Draft:
     )
     token_endpoints = [each for each in operations if each.issues_tokens]
     operations = [each for each in operations if not each.issues_tokens]
+    if api.authorization_changes:
+        draft.notes += _advice_on_tokens(operations)
     keys = [each.key for each in operations if each.key]
     # A tie goes to a header, whatever the order of the file.
     names = sorted(map(str, keys), key=lambda name: (not name.startswith("header:"), name))
@@ -131,6 +134,26 @@ def _without_upstream_path(
         for each in operations
         if each not in outside
     ]
+
+
+def _advice_on_tokens(operations: list[WriteOperation]) -> Iterator[str]:
+    """`jwt:` refuses every request that has no token, so it is advised only where all have one."""
+    risk = (
+        "Authorization may change between a payment and its retry, which is caught only if the "
+        "key holds a UUID."
+    )
+    suited = [f"{each.method} {each.pattern.text}" for each in operations if each.needs_token]
+    if len(suited) == len(operations):
+        yield f"{risk} Better: `jwt:` with `scope: jwt:sub` if the tokens are JWTs, or `authorize:`."
+        return
+    yield f"{risk} Better: `authorize:`, which works with any kind of credential."
+    if suited:
+        more = f" and {len(suited) - _MAX_NAMED} more" if len(suited) > _MAX_NAMED else ""
+        yield (
+            "In `defaults`, `jwt:` would lock out callers who have no token, such as those with an "
+            "API key. If the tokens are JWTs, set it with `scope: jwt:sub` only on the routes that "
+            f"always need one: {', '.join(suited[:_MAX_NAMED])}{more}"
+        )
 
 
 def _is_covered(operation: WriteOperation, base: Traced) -> bool:

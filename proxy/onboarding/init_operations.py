@@ -73,6 +73,7 @@ class WriteOperation(NamedTuple):
     is_upload: bool = False
     has_only_key: bool = False  # Its body has no other member.
     issues_tokens: bool = False
+    needs_token: bool = False  # Every way to call it includes a bearer token that may be a JWT.
 
 
 class ApiSummary:
@@ -87,7 +88,8 @@ class ApiSummary:
         self.scope: dict[str, str] = {}  # by the selector in lower case
         self._schemes = fields(fields(root.get("components")).get("securitySchemes"))
         self._schemes = self._schemes or fields(root.get("securityDefinitions"))
-        self._used: set[str] = set()
+        self._used: dict[str, bool] = {}  # By each scheme's name, whether it may use a JWT.
+        self.authorization_changes = False  # Whether that header may differ in a retry.
         if description.remote:
             self._note(f"Remote $refs were not fetched, such as {description.remote}")
         base_path = "/" + text(root.get("basePath")).lstrip("/")  # OpenAPI 2
@@ -155,10 +157,15 @@ class ApiSummary:
         if self._issues_tokens(pattern, members):
             return WriteOperation(method, pattern, issues_tokens=True)
 
-        for requirement in items(operation.get("security", root.get("security"))):
-            self._description.spend(1 + len(fields(requirement)))
-            for name in fields(requirement):
+        # A caller must meet one of these alternatives, by using every scheme that it names.
+        alternatives = list(map(fields, items(operation.get("security", root.get("security")))))
+        for names in alternatives:
+            self._description.spend(1 + len(names))
+            for name in names:
                 self._use_scheme(name)
+        needs_token = bool(alternatives) and all(
+            any(map(self._used.get, names)) for names in alternatives
+        )
         for each in inputs:
             if each.source == "header" and _CREDENTIAL.search(each.name):
                 self._add_to_scope(str(each))
@@ -170,7 +177,9 @@ class ApiSummary:
             key = self._key_among(members, may_guess=False)
             has_only_key = key is not None and len({each.name for each in members}) == 1
             key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
-        return WriteOperation(method, pattern, key, is_upload, has_only_key)
+        return WriteOperation(
+            method, pattern, key, is_upload, has_only_key, needs_token=needs_token
+        )
 
     def _body(
         self, operation: Fields, inputs: list[Parameter], *, is_needed: bool
@@ -281,7 +290,7 @@ class ApiSummary:
         """Add to the scope whatever carries this security scheme's credential."""
         if name in self._used:
             return
-        self._used.add(name)
+        self._used[name] = False
         scheme = self._description.follow(self._schemes.get(name))
         kind, source = text(scheme.get("type")).lower(), text(scheme.get("in")).lower()
         http_scheme = text(scheme.get("scheme")).lower()
@@ -290,16 +299,12 @@ class ApiSummary:
         elif kind in ("http", "basic", "oauth2", "openidconnect"):
             self._add_to_scope("header:Authorization")
             is_jwt = "jwt" in text(scheme.get("bearerFormat")).lower()
-            if (
-                is_jwt
-                or kind in ("oauth2", "openidconnect")
-                or http_scheme not in ("", "basic", "bearer")
-            ):
-                self._note(
-                    "Authorization may change between a payment and its retry, which is caught "
-                    "only if the key holds a UUID. Better: `jwt:` with `scope: jwt:sub`, or "
-                    "`authorize:`."
-                )
+            self._used[name] = is_jwt or kind in ("oauth2", "openidconnect")
+            self.authorization_changes |= self._used[name] or http_scheme not in (
+                "",
+                "basic",
+                "bearer",
+            )
         else:
             self._note(
                 f"The security scheme {name} ({kind or 'not defined'}) names nothing that the "

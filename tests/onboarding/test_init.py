@@ -231,7 +231,31 @@ def test_security_schemes_of_every_kind(tmp_path):
     security, components = [{name: []} for name in schemes], {"securitySchemes": schemes | unused}
     written = Written(tmp_path, api({"/pay": KEYED}, security=security, components=components))
     assert written.scope("/pay") == {"query:token", "cookie:SID", "header:authorization"}
-    assert all(word in written.notes for word in ("X-Signature", "mtls", "jwt:sub"))
+    assert all(word in written.notes for word in ("X-Signature", "mtls", "authorize:"))
+    assert "jwt" not in written.notes  # It would lock out the callers who use another scheme.
+
+
+@pytest.mark.parametrize(
+    ("refund_security", "advice"),
+    [
+        ([{"oauth": []}, {"bearer": [], "key": []}], "Better: `jwt:` with `scope: jwt:sub`"),
+        ([{"oauth": []}, {"key": []}], "always need one: POST /pay"),
+        ([{"oauth": []}, {}], "always need one: POST /pay"),
+        ([{"key": []}], "always need one: POST /pay"),
+        ([], "always need one: POST /pay"),
+    ],
+)
+def test_jwt_is_advised_only_where_every_caller_has_a_token(tmp_path, refund_security, advice):
+    schemes = {
+        "oauth": oauth("https://id.example/token"),
+        "bearer": {"type": "http", "scheme": "bearer", "bearerFormat": "JWT"},
+        "key": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
+    }
+    paths = {"/pay": KEYED, "/refund": {"post": KEYED["post"] | {"security": refund_security}}}
+    more = {"security": [{"oauth": []}], "components": {"securitySchemes": schemes}}
+    notes = Written(tmp_path, api(paths, **more)).notes
+    assert advice in notes
+    assert "/refund" not in notes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
