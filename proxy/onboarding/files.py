@@ -42,6 +42,8 @@ def to_yaml(value: Any) -> str:
     Strings must be printable. A list of one item is written as that item, and `${` is escaped so
     that it is not taken for an environment variable.
     """
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {to_yaml(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list):
         return to_yaml(value[0]) if len(value) == 1 else f"[{', '.join(map(to_yaml, value))}]"
     if isinstance(value, str) and _PLAIN.fullmatch(value) and value != "off":

@@ -54,6 +54,7 @@ class _Overrides(NamedTuple):
     required: bool = False
     namespace: str = ""
     mode: str = ""
+    order: str = ""  # The selector to remember under that name.
 
 
 _OverridesByRoute = dict[tuple[PathPattern, str], _Overrides]  # by path and method
@@ -144,7 +145,7 @@ def _advice_on_tokens(operations: list[WriteOperation]) -> Iterator[str]:
     )
     suited = [f"{each.method} {each.pattern.text}" for each in operations if each.needs_token]
     if len(suited) == len(operations):
-        yield f"{risk} Better: `jwt:` with `scope: jwt:sub` if the tokens are JWTs, or `authorize:`."
+        yield f"{risk} Better: `jwt:` with `scope: jwt:sub` if tokens are JWTs, or `authorize:`."
         return
     yield f"{risk} Better: `authorize:`, which works with any kind of credential."
     if suited:
@@ -190,13 +191,23 @@ def _overrides_by_route(operations: list[WriteOperation], usual: list[str]) -> _
             "path:**" if all(each.has_only_key for each in group) else "",
             # Looking for a key in an upload would hold all of it in memory.
             "off" if reads_body and not keys and all(each.is_upload for each in group) else "",
+            # A path selector fits only if the route names its parameters as the operation does.
+            group[0].order if group[0].pattern.text == place[0].text else "",
         )
     return by_route
 
 
 def _folded(by_route: _OverridesByRoute, draft: Draft) -> _OverridesByRoute:
     """Replace the routes that have no overrides with a few that end in `/**`."""
-    if sum(overrides != _Overrides() for overrides in by_route.values()) > _MAX_EXCEPTIONS:
+    if _count_with_overrides(by_route) > _MAX_EXCEPTIONS and any(
+        each.order for each in by_route.values()
+    ):
+        by_route = {place: each._replace(order="") for place, each in by_route.items()}
+        draft.notes.append(
+            "Too many routes have an order's reference to list them. Add `remember` to those that "
+            "move money."
+        )
+    if _count_with_overrides(by_route) > _MAX_EXCEPTIONS:
         by_route = {
             place: overrides._replace(required=False) for place, overrides in by_route.items()
         }
@@ -228,6 +239,10 @@ def _folded(by_route: _OverridesByRoute, draft: Draft) -> _OverridesByRoute:
     }
 
 
+def _count_with_overrides(by_route: _OverridesByRoute) -> int:
+    return sum(each != _Overrides() for each in by_route.values())
+
+
 def _routes(by_route: _OverridesByRoute, is_required: bool | None) -> list[dict[str, Any]]:
     """The routes as they are written, narrowest first.
 
@@ -249,6 +264,8 @@ def _routes(by_route: _OverridesByRoute, is_required: bool | None) -> list[dict[
             "namespace": overrides.namespace,
             "mode": overrides.mode,
         }
+        if overrides.order and overrides.mode != "off":
+            route["remember"] = {"order": overrides.order}
         routes.append(route | {name: value for name, value in others.items() if value})
     return routes
 
@@ -328,6 +345,8 @@ def _lines(
         yield f"\n{_ROUTES_TO_COME}"
         return
     yield "\nroutes:  # the first match wins"
+    if any("remember" in route for route in draft.routes):
+        yield "  # `remember` keeps a value with each record, so that you can find a payment by it."
     for route in draft.routes:
         pairs = [f"{name}: {to_yaml(value)}" for name, value in route.items()]
         yield f"  - {pairs[0]}" if len(pairs) == 1 else f"  - {{{', '.join(pairs)}}}"

@@ -3,6 +3,9 @@
 OpenAPI has no way to mark an idempotency key, so it is recognised by its name. In order, `init`
 looks for a clearly named header or query parameter, a clearly named member of the body, such a
 member one level down, and at last a header whose name merely suggests a key.
+
+Endpoints that issue access tokens are recognised too, so that they can be left unguarded, and so is
+a field that holds an order's reference, so that it can be remembered.
 """
 
 import re
@@ -52,6 +55,15 @@ _TOKEN_PATH = re.compile(
     r"/(?:o?auth2?|oidc|(?:openid-)?connect)(?:/v[\d.]+)?/(?:access.?|refresh.?)?tokens?(?:/refresh)?/?$",
     re.I,
 )
+# Names under which callers send their own reference for a payment, the likeliest first.
+_ORDER_NAMES = [
+    re.compile(each, re.I)
+    for each in (
+        r"(?:merchant.?)?order.?(?:id|number|no|code|ref|reference)",
+        r"(?:(?:merchant|client|external).?)?reference(?:.?(?:id|number))?",
+        r"(?:invoice|external).?(?:id|number)|order",
+    )
+]
 
 
 class Parameter(NamedTuple):
@@ -73,6 +85,7 @@ class WriteOperation(NamedTuple):
     is_upload: bool = False
     has_only_key: bool = False  # Its body has no other member.
     issues_tokens: bool = False
+    order: str = ""  # The selector of a value by which an operator would look the payment up.
     needs_token: bool = False  # Every way to call it includes a bearer token that may be a JWT.
 
 
@@ -177,8 +190,11 @@ class ApiSummary:
             key = self._key_among(members, may_guess=False)
             has_only_key = key is not None and len({each.name for each in members}) == 1
             key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
+        in_url = [each for each in inputs if each.source == "query"]
+        in_url += [Parameter("path", name, True, {}) for name, _ in pattern.names]
+        order = self._order_among(members + in_url)
         return WriteOperation(
-            method, pattern, key, is_upload, has_only_key, needs_token=needs_token
+            method, pattern, key, is_upload, has_only_key, order=order, needs_token=needs_token
         )
 
     def _body(
@@ -285,6 +301,24 @@ class ApiSummary:
                     )
                 return each
         return None
+
+    def _order_among(self, inputs: list[Parameter]) -> str:
+        for name in _ORDER_NAMES:
+            for each in sorted((each for each in inputs if name.fullmatch(each.name)), key=str):
+                types = self._types(each)
+                is_scalar = types & {"string", "integer", "number"} and not types & {
+                    "object",
+                    "array",
+                }
+                # A bare `order` in a query is usually the order in which to sort.
+                is_usable = "." not in each.name and str(each).lower() != "query:order"
+                if (
+                    (is_scalar or each.source == "path")
+                    and is_usable
+                    and self._can_select(str(each))
+                ):
+                    return str(each)
+        return ""
 
     def _use_scheme(self, name: str) -> None:
         """Add to the scope whatever carries this security scheme's credential."""

@@ -198,6 +198,35 @@ def test_a_token_endpoint_stays_off_among_folded_routes_under_the_upstreams_path
     assert (written.rule("/oauth2/token").mode, written.rule("/things7").mode) == ("off", "enforce")
 
 
+def test_an_order_like_field_is_remembered(tmp_path):
+    def post(**members):
+        return {"post": KEYED["post"] | with_body({"properties": members})["post"]}
+
+    string = {"type": "string"}
+    paths = {
+        "/both": post(reference=string, orderId={"type": ["integer", "null"]}),
+        "/reference": post(merchant_reference=string, order={"type": "object"}),
+        "/orders/{order_id}/pay": KEYED,
+        "/none": post(sort_order=string, card_number=string, reference={"type": "array"}),
+        "/remote": {"post": KEYED["post"] | with_body({"$ref": "far.json"})["post"]},
+    }
+    written = Written(tmp_path, api(paths))
+    rules = [rule for rule in written.settings.rules if rule.remember]
+    assert {rule.name: str(rule.remember["order"]) for rule in rules} == {
+        "/both": "body:orderId",
+        "/reference": "body:merchant_reference",
+        "/orders/{order_id}/pay": "path:order_id",
+    }
+
+
+def test_remembering_does_not_cost_a_large_api_its_required_keys(tmp_path):
+    paths = {f"/things{n}/{{order_id}}": {"post": {}} for n in range(100)} | {"/pay": KEYED}
+    written = Written(tmp_path, api(paths))
+    assert written.rule("/pay").required
+    assert len(written.settings.rules) == 3
+    assert "Add `remember`" in written.notes
+
+
 def test_a_lasting_header_is_not_taken_for_the_key(tmp_path):
     def post(name):
         return {"post": {"parameters": [KEY | {"name": name}]}}
