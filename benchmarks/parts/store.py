@@ -7,6 +7,7 @@ import time
 from benchmarks.harness import judge, payment, records, report
 from benchmarks.harness.processes import cpu_seconds
 from benchmarks.harness.servers import Postgres
+from proxy import background
 from proxy.config import load
 from proxy.core import digests
 from proxy.core.records import AttemptResult, Claim, new_attempt
@@ -30,7 +31,7 @@ async def run(options):
     async with Postgres() as postgres, asyncio.TaskGroup() as tasks:
         store = Store.connect(postgres.url, settings)
         await store.schema.migrate()
-        background = tasks.create_task(store.run())
+        jobs = tasks.create_task(background.run([*store.attempts.jobs(), *store.retention.jobs()]))
         for number in range(0 if options.warm_up else 1, options.rounds + 1):
             for at_once in AT_ONCE:
                 await postgres.at_rest()
@@ -39,18 +40,18 @@ async def run(options):
                 report.progress(report.round_name(number, options.rounds), run)
                 if number:
                     runs.append(run)
-        background.cancel()
+        jobs.cancel()
         store.close()
     report.table([_row(judge.select(runs, f"{n} at once", "store")) for n in AT_ONCE])
     return {"runs": runs}, [judge.soundness(runs)]
 
 
-async def _measure(postgres, store, terms, at_once, seconds):
+async def _measure(postgres, store, policy, at_once, seconds):
     series, numbers = payment.new_series(), itertools.count()
 
     async def keep_paying():
         while time.monotonic() < began + seconds:
-            await _pay(store, terms, payment.KEY % (series, next(numbers)))
+            await _pay(store, policy, payment.KEY % (series, next(numbers)))
 
     [[completed_before]] = await sql(postgres.url, _COMPLETED)
     wal_bytes, store_cpu_s = await postgres.wal_bytes(), cpu_seconds(postgres.pid)
@@ -73,16 +74,16 @@ async def _measure(postgres, store, terms, at_once, seconds):
     }
 
 
-async def _pay(store, terms, key):
+async def _pay(store, policy, key):
     record_id = digests.record_id(_DIGEST, key)
     claim = Claim(
-        record_id, new_attempt(), key, "payments", "POST", payment.GUARDED_PATH, terms, _DIGEST
+        record_id, new_attempt(), key, "payments", "POST", payment.GUARDED_PATH, policy, _DIGEST
     )
     if await store.records.claim(claim) is None:
         store.attempts.hold(claim)
-        answer = Response(payment.STATUS, _HEADERS, (payment.ANSWER % key).encode())
+        response = Response(payment.STATUS, _HEADERS, (payment.ANSWER % key).encode())
         await store.attempts.end(
-            AttemptResult(claim, Event.SUCCEED, status=answer.status, answer=answer)
+            AttemptResult(claim, Event.SUCCEED, status=response.status, response=response)
         )
 
 

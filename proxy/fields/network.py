@@ -1,4 +1,4 @@
-"""Addresses, URLs, and what goes on the wire just as it is configured."""
+"""Field types for addresses, URLs and headers. These values are sent just as they are written."""
 
 import re
 from ipaddress import ip_address
@@ -11,6 +11,10 @@ from proxy.messages import FRAMING, HEADER_NAME
 
 _HOST = r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Za-z:.%]+\])"
 _DATABASE_HOST = re.compile(r"(?:\[[^\]]+\]|[^:@\[\]\s]*)(?::(?P<port>[0-9]{0,5}))?")
+_BAD_DATABASE_HOST = (
+    "expected host or host:port after the credentials; "
+    "in a password, write @ / ? # as %40 %2F %3F %23"
+)
 
 
 class Address(NamedTuple):
@@ -56,7 +60,7 @@ def _web_url(text: str) -> str:
 
 
 def _base_url(text: str) -> str:
-    """One that a target is put after."""
+    """A URL to which each request's path and query are appended."""
     url = _web_url(text)
     if "?" in url:
         raise ValueError("expected no query in the URL; each request has its own")
@@ -71,6 +75,34 @@ def _upstream_url(text: str) -> str:
     return _base_url(text)
 
 
+class DatabaseUrlParts(NamedTuple):
+    """The parts of a postgresql:// URL, still percent-encoded."""
+
+    login: str
+    hosts: list[str]  # Each may have a port.
+    path: str
+    query: str
+
+
+def split_database_url(url: str) -> DatabaseUrlParts:
+    """Checks only the URL's syntax. store/address.py gives the parts their meaning.
+
+    `urlsplit` cannot read a list of hosts, and its errors may quote the password.
+    """
+    rest, _, fragment = url.partition("://")[2].partition("#")
+    rest, _, query = rest.partition("?")
+    authority, slash, name = rest.partition("/")
+    login, _, host_list = authority.rpartition("@")
+    hosts = host_list.split(",")
+    # A / ? or # in a password ends the authority early. The driver would then take part of the
+    # password for a host or a port, and quote it in its error.
+    is_cut_short = "@" in name + fragment + query.partition("=")[0]
+    matches = map(_DATABASE_HOST.fullmatch, hosts)
+    if is_cut_short or not all(each and int(each["port"] or 0) <= 65535 for each in matches):
+        raise ValueError(_BAD_DATABASE_HOST)
+    return DatabaseUrlParts(login, hosts, slash + name, query)
+
+
 def _database_url(text: str) -> str:
     url = text.strip()
     if not url:
@@ -78,17 +110,11 @@ def _database_url(text: str) -> str:
             "expected a postgresql:// URL, but it is empty; "
             "leave it out altogether for the embedded database"
         )
-    found = re.match(r"postgres(?:ql)?://(?:[^@/?#]*@)?([^/?#]*)", url)
-    if not found or not url.isprintable():
+    if not url.startswith(("postgres://", "postgresql://")) or not url.isprintable():
         raise ValueError("expected a URL such as postgresql://user:password@host:5432/name")
-    # The driver would take part of such a password for a host or a port, and quote it.
-    hosts = [_DATABASE_HOST.fullmatch(host) for host in found[1].split(",")]
-    stray = "#" in url or "@" in url[found.end() :].partition("?")[0]
-    if stray or not all(host and int(host["port"] or 0) <= 65535 for host in hosts):
-        raise ValueError(
-            "expected host or host:port after the credentials; "
-            "in a password, write @ / ? # as %40 %2F %3F %23"
-        )
+    parts = split_database_url(url)
+    if "#" in url or "@" in parts.login:
+        raise ValueError(_BAD_DATABASE_HOST)
     return url
 
 

@@ -1,40 +1,40 @@
-"""What this process owes for the keys that it claimed: renewals, and an ending for each."""
+"""What a worker does with the keys that it has claimed: renewing leases and recording results."""
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from proxy.background import Job
 from proxy.core.records import AttemptResult, Claim
 from proxy.core.transitions import Event, ending
 from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
-from proxy.store.database import Row
-from proxy.store.failures import Contended, Overdue, Rejected
+from proxy.store.diagnosis import Contended, Overdue, Rejected
 from proxy.store.health import Health
 from proxy.store.vault import Vault
 from proxy.telemetry.logs import log
 
-SQL = statements.load("owners")
+SQL = statements.load("attempts")
 
-RETRY_PAUSE_S = 0.25
+RETRY_PAUSE_S = 0.25  # Arbitrary.
 
-# A claim that was sent but not acknowledged can land long after a first clean-up found nothing.
-# One that lands later than this, or is pushed out of memory, ends in doubt, which is safe.
+# A claim that was sent but not acknowledged can be committed long after a first clean-up found
+# nothing. One that arrives later than this, or that does not fit in the list, ends in doubt, which
+# is safe. Both numbers are arbitrary.
 _WATCH_UNCERTAIN_S = 600
 _MAX_UNCERTAIN = 10_000
 
-# An answer this large travels alone, so that no batch waits for it. So does a smaller one whose
-# batch has failed, in case the link is too slow for them together.
+# A response this large is sent by itself, so that no batch waits for it. So is one above
+# _SMALL_BYTES whose batch has failed, in case the network is too slow for the whole batch. The
+# sizes are arbitrary.
 BULKY_BYTES = 256 * 1024
 _SMALL_BYTES = 16 * 1024
-_BULKY_CONNECTIONS = 2
-_TIMEOUTS_FOR_A_BULKY_ANSWER = (1, 2, 4)
+_BULKY_TIMEOUTS = (1, 2, 4)  # For each try, as a multiple of database.timeout.
 
 _RETRY_HAD_NO_EFFECT = "a retry had no effect; the attempt before it may have"
 
@@ -43,73 +43,73 @@ class Attempts:
     def __init__(self, database: Nodes, vault: Vault, health: Health) -> None:
         self._database, self._vault, self._health = database, vault, health
         self._lease_s = database.lease_s
-        self._leases: dict[str, tuple[Claim, float]] = {}  # by attempt, with when it was won
-        self._uncertain: dict[str, tuple[Claim, float | None]] = {}  # with when to stop looking
-        self._bulky_turns: dict[int, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_BULKY_CONNECTIONS)
-        )
+        # Both are by attempt id. A held claim comes with the time at which it was won, and an
+        # uncertain one with the time at which to stop looking for it.
+        self._held: dict[str, tuple[Claim, float]] = {}
+        self._uncertain: dict[str, tuple[Claim, float | None]] = {}
+        self._results = Batchers(database, self._write_results)
+
+    def jobs(self) -> list[Job]:
+        nodes = self._database.node_numbers
+        return [
+            Job(self._renew_due, self._lease_s / 4, for_each=nodes),
+            Job(partial(self.give_back, MAX_ROWS), RETRY_PAUSE_S, rest=0, for_each=nodes),
+        ]
 
     def hold(self, claim: Claim) -> None:
-        """Renew this claim's lease until `end`."""
-        self._leases[claim.attempt] = (claim, time.monotonic())
+        """Keeps renewing this claim's lease until `end` is called."""
+        self._held[claim.attempt] = (claim, time.monotonic())
 
-    async def end(
-        self, last_word: AttemptResult, overdue: Callable[[], None] | None = None
-    ) -> bool:
-        """Record the ending, however long that takes. False if it changed no record.
+    async def end(self, result: AttemptResult, overdue: Callable[[], None] | None = None) -> bool:
+        """Records the attempt's result, however long that takes. False if it changed no record.
 
-        `overdue` is called once it has taken the database's timeout.
+        `overdue` is called once this has taken longer than the database's timeout.
         """
-        began, claim, timer = time.monotonic(), last_word.claim, None
-        size = len(last_word.response.body) if last_word.response else 0
+        began, claim, timer = time.monotonic(), result.claim, None
+        size = len(result.response.body) if result.response else 0
         try:
             if size < BULKY_BYTES:
                 try:
-                    return await self._endings.of(claim.id).submit(last_word, size)
-                except Unavailable:  # which it raises within the timeout
-                    pass
+                    return await self._results.of(claim.id).submit(result, size)
+                except Unavailable:
+                    pass  # The batcher raises within the timeout, so no timer was needed so far.
             if overdue:
                 left_s = began + self._database.timeout_s - time.monotonic()
                 timer = asyncio.get_running_loop().call_later(left_s, overdue)
-            return await self._insist(last_word, size)
+            return await self._retry_until_written(result, size)
         finally:
             if timer:
                 timer.cancel()
-            self._leases.pop(claim.attempt, None)
+            self._held.pop(claim.attempt, None)
 
-    async def end_once(self, last_word: AttemptResult) -> bool:
-        """As `end`, but one try, for a claim that was never held."""
-        return await self._endings.of(last_word.claim.id).submit(last_word)
+    async def end_once(self, result: AttemptResult) -> bool:
+        """Like `end`, but tries only once. It is for a claim that was never held."""
+        return await self._results.of(result.claim.id).submit(result)
 
     def disown(self, claim: Claim) -> None:
-        """Give back a claim on which nothing was sent, whether or not it was committed."""
+        """Frees, in the background, a claim that may be committed but was never forwarded."""
         if len(self._uncertain) >= _MAX_UNCERTAIN:
             del self._uncertain[next(iter(self._uncertain))]
         self._uncertain[claim.attempt] = (claim, None)
 
-    async def keep_renewing(self) -> None:
-        await self._database.for_each_node(self._keep_renewing_on)
-
-    async def _keep_renewing_on(self, node: int) -> None:
-        pause_s = self._lease_s / 4
-        while True:
-            await asyncio.sleep(pause_s)
-            # Most attempts end long before their lease does, and are never renewed.
-            won_before = time.monotonic() - self._lease_s / 8
-            due = [claim for claim, won_at in self._leases.values() if won_at < won_before]
-            due = [claim for claim in due if self._database.node_of(claim.id) == node]
-            pause_s = self._lease_s / 4
-            try:
-                for start in range(0, len(due), MAX_ROWS):
-                    await self.renew(due[start : start + MAX_ROWS])
-            except Unavailable:
-                pause_s = min(pause_s, RETRY_PAUSE_S)
+    async def _renew_due(self, node: int) -> float:
+        """Returns the pause until the next round. There are four rounds to a lease."""
+        # Most attempts end within an eighth of their lease, and so are never renewed.
+        won_before = time.monotonic() - self._lease_s / 8
+        due = [claim for claim, won_at in self._held.values() if won_at < won_before]
+        due = [claim for claim in due if self._database.node_of(claim.id) == node]
+        try:
+            for start in range(0, len(due), MAX_ROWS):
+                await self.renew(due[start : start + MAX_ROWS])
+        except Unavailable:
+            return min(self._lease_s / 4, RETRY_PAUSE_S)
+        return self._lease_s / 4
 
     async def renew(self, claims: list[Claim]) -> set[str]:
-        """The attempts whose leases were renewed."""
+        """Returns the attempts whose leases were renewed."""
         claims = sorted(claims, key=lambda claim: claim.id)
         statement = SQL["renew_if_owned"](
-            id=[each.id for each in claims],
+            ids=[each.id for each in claims],
             attempt=[each.attempt for each in claims],
             doubt_ttl_s=[each.policy.doubt_ttl_s for each in claims],
             lease_s=self._lease_s,
@@ -123,109 +123,77 @@ class Attempts:
             return await self.renew(claims[:half]) | await self.renew(claims[half:])
         return {attempt for (attempt,) in renewed}
 
-    async def keep_giving_back(self) -> None:
-        async def keep_on(node: int) -> None:
-            while True:
-                await asyncio.sleep(RETRY_PAUSE_S)
-                await self.give_back(MAX_ROWS, node)
-
-        await self._database.for_each_node(keep_on)
-
     async def give_back(self, limit: int = _MAX_UNCERTAIN, node: int | None = None) -> None:
-        """One more try for uncertain claims, each in its turn."""
+        """Tries once more to free the uncertain claims that have waited longest for a try."""
         node_of, uncertain = self._database.node_of, self._uncertain.values()
-        its_own = (each for each in uncertain if node in (None, node_of(each[0].id)))
-        turn = list(islice(its_own, limit))
+        on_node = (each for each in uncertain if node in (None, node_of(each[0].id)))
+        batch = list(islice(on_node, limit))
         results = await asyncio.gather(
-            *(self.end_once(AttemptResult(claim, Event.NO_EFFECT)) for claim, _ in turn),
+            *(self.end_once(AttemptResult(claim, Event.NO_EFFECT)) for claim, _ in batch),
             return_exceptions=True,
         )
         now = time.monotonic()
-        for (claim, until), result in zip(turn, results, strict=True):
+        for (claim, until), result in zip(batch, results, strict=True):
             if self._uncertain.pop(claim.attempt, None) is None or result is True:
                 continue
-            if result is False:  # a try that did not reach the database does not count
+            if result is False:  # Only a try that reached the database starts the time limit.
                 until = until or now + _WATCH_UNCERTAIN_S
                 if until <= now:
                     continue
             self._uncertain[claim.attempt] = (claim, until)
 
-    async def _insist(self, last_word: AttemptResult, size: int) -> bool:
-        """An answer that the database will not take is left out, and its key stays taken."""
-        claim, patience = last_word.claim, list(_TIMEOUTS_FOR_A_BULKY_ANSWER)
-        while patience:
+    async def _retry_until_written(self, result: AttemptResult, size: int) -> bool:
+        """If the database will not take the response, completes the record without it."""
+        claim, timeouts = result.claim, list(_BULKY_TIMEOUTS)
+        while timeouts:
             try:
                 if size < _SMALL_BYTES:
-                    return await self._endings.of(claim.id).submit(last_word, size)
-                statement = self._statement_for(Event.SUCCEED, [last_word])
-                limit_s = patience[0] * self._database.timeout_s
-                return bool(await self.fetch_bulky(claim.id, statement, limit_s))
+                    return await self._results.of(claim.id).submit(result, size)
+                statement = self._statement_for(Event.SUCCEED, [result])
+                limit_s = timeouts[0] * self._database.timeout_s
+                fetch = self._database.fetch_at_once
+                return bool(await fetch(*statement, timeout_s=limit_s, is_bulky=True))
             except Contended:
                 pass
             except (Rejected, MemoryError):
                 break
             except Overdue:
-                if await self._health.takes_writes(claim.id):  # so it is no outage
-                    del patience[0]
+                if await self._health.takes_writes(claim.id):  # An outage uses up no try.
+                    del timeouts[0]
             except Unavailable:
                 pass
             await asyncio.sleep(RETRY_PAUSE_S)
-        if last_word.response is None:
-            return False  # it will never be taken; the lease lapses into doubt
+        if result.response is None:
+            return False  # It can never be written. The lease will lapse, which leaves a doubt.
         log.error("an answer could not be stored", route=claim.route, key=claim.key, bytes=size)
-        return await self._insist(last_word._replace(response=None), 0)
+        return await self._retry_until_written(result._replace(response=None), 0)
 
-    async def fetch_bulky(
-        self, record_id: bytes, statement: tuple[Any, ...], timeout_s: float
-    ) -> list[Row]:
-        turns = self._bulky_turns[self._database.node_of(record_id)]
-        try:
-            async with asyncio.timeout(timeout_s):
-                await turns.acquire()
-        except TimeoutError:
-            raise Unavailable("other large answers are ahead of it") from None
-        try:
-            return await self._database.fetch_at_once(
-                *statement, timeout_s=timeout_s, is_bulky=True
-            )
-        finally:
-            turns.release()
-
-    @cached_property
-    def _endings(self) -> Batchers[AttemptResult, bool]:
-        return Batchers(self._database, self._write_endings)
-
-    async def _write_endings(self, endings: list[AttemptResult]) -> list[bool]:
+    async def _write_results(self, results: list[AttemptResult]) -> list[bool]:
         by_event: dict[Event, list[AttemptResult]] = {}
-        for each in sorted(endings, key=lambda each: each.claim.id):
+        for each in sorted(results, key=lambda each: each.claim.id):
             by_event.setdefault(ending(each.event, is_retry=each.claim.is_retry), []).append(each)
         changed = set()
         for event, batch in by_event.items():
             written = await self._database.fetch_at_once(*self._statement_for(event, batch))
             changed.update([attempt for (attempt,) in written])
-        return [each.claim.attempt in changed for each in endings]
+        return [each.claim.attempt in changed for each in results]
 
-    def _statement_for(self, event: Event, endings: list[AttemptResult]) -> tuple[Any, ...]:
-        claims = [each.claim for each in endings]
+    def _statement_for(self, event: Event, results: list[AttemptResult]) -> tuple[Any, ...]:
+        claims = [each.claim for each in results]
         ids, attempts = [each.id for each in claims], [each.attempt for each in claims]
         if event is Event.SUCCEED:
             return SQL["complete_if_owned"](
-                id=ids,
+                ids=ids,
                 attempt=attempts,
-                status=[each.status for each in endings],
-                answer=[sealed_answer(self._vault, each) for each in endings],
+                status=[each.status for each in results],
+                answer=[self._vault.seal_result(each) for each in results],
                 ttl_s=[each.policy.ttl_s for each in claims],
             )
         if event is Event.LOSE_TRACK:
             return SQL["doubt_if_owned"](
-                id=ids,
+                ids=ids,
                 attempt=attempts,
-                reason=[each.reason or _RETRY_HAD_NO_EFFECT for each in endings],
+                reason=[each.reason or _RETRY_HAD_NO_EFFECT for each in results],
                 doubt_ttl_s=[each.policy.doubt_ttl_s for each in claims],
             )
-        return SQL["release_if_owned"](id=ids, attempt=attempts)
-
-
-def sealed_answer(vault: Vault, last_word: AttemptResult) -> bytes | None:
-    claim, answer = last_word.claim, last_word.response
-    return vault.seal_answer(claim.id, claim.attempt, answer) if answer else None
+        return SQL["release_if_owned"](ids=ids, attempt=attempts)

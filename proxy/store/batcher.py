@@ -1,4 +1,8 @@
-"""Group commit: send at once when idle, and gather while a statement runs."""
+"""Group commit: many requests share one statement, and so one round trip and one flush to disk.
+
+An item is sent at once if the batcher is idle. Items that arrive while a statement runs make up the
+next batch. So batches grow with the load, and no timer delays a lone request.
+"""
 
 import asyncio
 import time
@@ -10,18 +14,18 @@ from proxy.admission import Backlog
 from proxy.deadlines import Deadlines
 from proxy.errors import Overloaded, Unavailable
 from proxy.store.citus import Nodes
-from proxy.store.failures import Contended, Rejected
+from proxy.store.diagnosis import Contended, Rejected
 from proxy.telemetry.logs import log
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# All three are arbitrary. The first two keep a statement short, since its rows wait for each other.
 MAX_ROWS = 256
 MAX_BYTES = 1024 * 1024
-_PATIENCE = 1 / 3  # of the timeout: the longest that new work is let in to wait
+_MAX_WAIT_SHARE = 1 / 3  # New work is refused if it would queue for more of the timeout than this.
 
-
-# An item, its size and its result.
+# An item, its size in bytes and its result.
 _Entry = tuple[Item, int, asyncio.Future[Result]]
 
 
@@ -29,7 +33,7 @@ class Batcher(Generic[Item, Result]):
     """Runs one batch at a time. An item's future has its result or raises within `timeout_s`.
 
     A batch that is rejected for one of its rows is set aside, and halved there until that row
-    stands alone. So a bad, locked or outsized row neither fails its neighbours nor holds up others.
+    is alone. So a bad, locked or huge row neither fails the rest of its batch nor delays new ones.
     """
 
     def __init__(
@@ -40,26 +44,19 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         self._run = run
         self._timeout_s = timeout_s
-        self._unwanted = unwanted  # told of a result that came after its caller gave up
+        self._unwanted = unwanted  # It is told of a result that nobody waits for any more.
         self._loop = asyncio.get_running_loop()
-        # Of those that are queued, running or set aside.
-        self._results: Deadlines[asyncio.Future[Result]] = Deadlines(_fail_overdue)
+        # The results of all the items that are queued, running or set aside.
+        self.pending: Deadlines[asyncio.Future[Result]] = Deadlines(_fail_overdue)
         self._queue: deque[_Entry[Item, Result]] = deque()
         self._aside: deque[list[_Entry[Item, Result]]] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._side_worker: asyncio.Task[None] | None = None
-        self._backlog = Backlog(timeout_s * _PATIENCE, least=2 * MAX_ROWS)
-
-    def admit(self, is_lost: bool) -> None:
-        """Before `submit`, for new work. What finishes old work is never refused."""
-        if is_lost and self._results.due:  # one at a time finds out if its node is back
-            raise Unavailable("its node does not answer")
-        if len(self._results.due) >= self._backlog.capacity:
-            raise Overloaded("database")
+        self.backlog = Backlog(timeout_s * _MAX_WAIT_SHARE, least=2 * MAX_ROWS)
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Result]:
         result: asyncio.Future[Result] = self._loop.create_future()
-        self._results.set(result, time.monotonic() + self._timeout_s)
+        self.pending.set(result, time.monotonic() + self._timeout_s)
         self._queue.append((item, size, result))
         if self._worker is None:
             self._worker = self._loop.create_task(self._work())
@@ -73,7 +70,7 @@ class Batcher(Generic[Item, Result]):
                 began = time.monotonic()
                 await self._send(batch)
                 # A full batch takes little longer than a small one.
-                self._backlog.note_pace(MAX_ROWS, time.monotonic() - began)
+                self.backlog.note_pace(MAX_ROWS, time.monotonic() - began)
                 if self._aside and self._side_worker is None:
                     self._side_worker = self._loop.create_task(self._work_aside())
         finally:
@@ -105,7 +102,7 @@ class Batcher(Generic[Item, Result]):
             if half := len(batch) // 2:
                 self._aside.extendleft((batch[half:], batch[:half]))
             elif isinstance(error, Contended):
-                self._aside.append(batch)  # it waits its turn again, until it is overdue
+                self._aside.append(batch)  # A locked row is tried again until it is overdue.
             else:
                 why = str(error) or type(error).__name__
                 log.error("the database rejected a record", cause=why)
@@ -113,7 +110,7 @@ class Batcher(Generic[Item, Result]):
         except Exception as error:
             self._fail(batch, error)
         else:
-            due = self._results.due
+            due = self.pending.due
             for (item, _, future), result in zip(batch, results, strict=True):
                 due.pop(future, None)
                 if not future.done():
@@ -123,7 +120,7 @@ class Batcher(Generic[Item, Result]):
 
     def _fail(self, entries: list[_Entry[Item, Result]], error: Exception) -> None:
         for _, _, future in entries:
-            self._results.due.pop(future, None)
+            self.pending.due.pop(future, None)
             if not future.done():
                 future.set_exception(error)
 
@@ -134,7 +131,7 @@ def _fail_overdue(result: asyncio.Future[Result]) -> None:
 
 
 class Batchers(Generic[Item, Result]):
-    """A Batcher for each node, so that a batch is one commit, and a silent node delays no other."""
+    """A Batcher for each node, so that a batch is one commit and a failing node delays no other."""
 
     def __init__(
         self,
@@ -148,11 +145,17 @@ class Batchers(Generic[Item, Result]):
         )
 
     def of(self, record_id: bytes) -> Batcher[Item, Result]:
+        """For work that finishes a request, which is never refused."""
         return self._by_node[self._nodes.node_of(record_id)]
 
     def admit(self, record_id: bytes) -> Batcher[Item, Result]:
-        """As `of`, for new work."""
+        """Like `of`, for new work. Raises if the work could not be done in time."""
         node = self._nodes.node_of(record_id)
         batcher = self._by_node[node]
-        batcher.admit(self._nodes.is_lost(node))
+        waiting = len(batcher.pending.due)
+        # While a node is down, one request at a time finds out whether it is back.
+        if waiting and self._nodes.is_lost(node):
+            raise Unavailable("its node does not answer")
+        if waiting >= batcher.backlog.capacity:
+            raise Overloaded("database")
         return batcher

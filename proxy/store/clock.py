@@ -1,8 +1,13 @@
-"""A server's clock, which may step: set by hand or by NTP, or replaced in a failover.
+"""Keeps leases and expiry right when a database server's clock steps (jumps).
 
-The store predicts that clock from its own monotonic one, and no statement strays far from the
-prediction, so a step has no effect before it is noticed. Once noticed, a step forward becomes a
-margin for the records from before it. fragments.sql applies both.
+A clock steps when it is set by hand or by NTP, or when a failover replaces the server. A step
+forward would make records expire early, and a retry would then be charged again.
+
+The proxy therefore predicts the server's time from its own monotonic clock, and passes the
+prediction to each statement, which strays no more than a second from it. So a step has no effect
+until it is noticed. Each worker compares the two clocks once a second, and records a step in
+idempotency_clocks. A step forward then becomes a margin: that many seconds are taken off the time
+when a record from before the step is read. fragments.sql applies both the prediction and margins.
 """
 
 import asyncio
@@ -13,14 +18,15 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 from proxy.store import statements
-from proxy.store.statements import Query
+from proxy.store.statements import Statement
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
 SQL = statements.load("clock")
 
-TOLERANCE_S = 1.0  # less than this between two looks is drift; fragments.sql says it too
-MAX_MARGINS = 16
+# A smaller change between two readings is taken for drift. fragments.sql has the same number.
+TOLERANCE_S = 1.0
+MAX_MARGINS = 16  # Arbitrary. Beyond it the oldest two are merged, which only delays expiry.
 
 # Unlike time.monotonic(), it runs on while the machine is suspended.
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -33,13 +39,13 @@ def steady_time() -> float:
 
 
 class Offset(NamedTuple):
-    """What the server's clock is ahead of ours. A slow answer leaves a wide range."""
+    """How far the server's clock is ahead of ours. The range is as wide as the round trip."""
 
     least: float
     most: float
 
     def step_to(self, later: "Offset") -> float:
-        """0 if drift explains it. Otherwise it errs forwards, which only delays."""
+        """Returns 0 for mere drift, or else the largest possible step, which is the safe guess."""
         gap = max(later.least - self.most, self.least - later.most)
         return later.most - self.least if gap > TOLERANCE_S else 0
 
@@ -55,8 +61,8 @@ class Margin(NamedTuple):
     def renewed_from(self, lease_s: float) -> float:
         """A lease that ends later was renewed since the step, or will be before it ends."""
         # After a long step, that includes those renewed before anyone had noticed it.
-        out_of_the_old_clocks_reach = max(self.before + lease_s, (self.before + self.after) / 2)
-        return min(self.after + lease_s / 2, out_of_the_old_clocks_reach)
+        beyond_old_leases = max(self.before + lease_s, (self.before + self.after) / 2)
+        return min(self.after + lease_s / 2, beyond_old_leases)
 
 
 class StepHistory(NamedTuple):
@@ -75,6 +81,8 @@ class StepHistory(NamedTuple):
 
 
 class Clock:
+    """One node's clock. `ask_history` reaches the server that holds idempotency_clocks."""
+
     def __init__(self, node: int, ask_node: _Fetch, ask_history: _Fetch, lease_s: float) -> None:
         self.is_known = False
         self._node, self._ask_node, self._ask_history = node, ask_node, ask_history
@@ -82,19 +90,20 @@ class Clock:
         self._offset, self._history = Offset(0, 0), StepHistory()
         self._has_table = False
         self._values: dict[str, Any] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    def is_needed_first(self, sql: str) -> bool:
-        return not self.is_known and isinstance(sql, Query) and bool(sql.usual.clock_names)
+    async def prepare_for(self, sql: str | Statement) -> None:
+        """Reads the server's clock for the first time, if the statement depends on it."""
+        if not self.is_known and isinstance(sql, Statement) and sql.clock_names:
+            await self.look()
 
-    def complete(self, sql: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """The statement and all its arguments, as the driver takes them."""
-        if not isinstance(sql, Query):
+    def bind(self, sql: str | Statement, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns the text and all the arguments, including the clock's, for the driver."""
+        if isinstance(sql, str):
             return sql, *arguments
-        text, names = sql.stepped if self._history.margins else sql.usual
         values = self._values
         values["clock_predicted"] = time.clock_gettime(_STEADY) + self._offset.least
-        return text, *arguments, *[values[name] for name in names]
+        return sql.text, *arguments, *map(values.__getitem__, sql.clock_names)
 
     async def time_without_steps(self) -> float:
         """The server's Unix time, as it would be if its clock had never stepped."""
@@ -103,21 +112,23 @@ class Clock:
         return steady_time() + self._offset.least - self._history.total_s
 
     async def look(self) -> None:
-        if not self.is_known:  # many may ask at once, and none should wait for another's failure
+        """Compares the server's clock with ours, and records a step if there was one."""
+        if not self.is_known:
+            # This takes no lock, so that no request waits for another's try to time out first.
             history, offset = await self._read_history(), await self._read_offset()
             if not self.is_known:
                 self._adopt(offset, history)
             return
-        async with self._turn:
+        async with self._lock:
             # In this order, a step that is in the history is in the offset too.
             history, offset = await self._read_history(), await self._read_offset()
             if not (step_s := self._offset.step_to(offset)):
                 self._adopt(self._offset.narrowed_by(offset), history)
-            elif noted := await self._noted(step_s, offset, history):
+            elif noted := await self._record_step(step_s, offset, history):
                 self._adopt(offset, noted)
                 log.warning("the database's clock stepped", seconds=round(step_s, 1))
 
-    async def _noted(
+    async def _record_step(
         self, step_s: float, offset: Offset, history: StepHistory
     ) -> StepHistory | None:
         """The history with this step in it, once. None if another proxy has just changed it."""
@@ -125,8 +136,7 @@ class Clock:
             step_s -= history.total_s - self._history.total_s
             if step_s <= TOLERANCE_S + offset.most - offset.least:
                 return history
-        steady = time.clock_gettime(_STEADY)
-        after = steady + offset.most
+        after = steady_time() + offset.most
         noted = history.with_step(step_s, after - step_s + TOLERANCE_S, after)
         statement = SQL["note_step"](
             node=self._node,
@@ -140,12 +150,12 @@ class Clock:
         return noted
 
     async def _read_offset(self) -> Offset:
-        asked_at = time.clock_gettime(_STEADY)
+        asked_at = steady_time()
         [[now]] = await self._ask_node(*SQL["time"]())
-        return Offset(now - time.clock_gettime(_STEADY), now - asked_at)
+        return Offset(now - steady_time(), now - asked_at)
 
     async def _read_history(self) -> StepHistory:
-        if not self._has_table:  # `doctor` runs before `migrate` too
+        if not self._has_table:  # `doctor` may run before `migrate` has made the table.
             [[self._has_table]] = await self._ask_history(*SQL["has_history"]())
         rows = await self._ask_history(*SQL["history"](node=self._node)) if self._has_table else ()
         for steps, total_s, margins in rows:

@@ -1,29 +1,41 @@
-"""Statements on one server. Every step has a time limit, and every failure is `Unavailable`."""
+"""Runs statements on one server. Each has a time limit, and every failure raises `Unavailable`."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import asyncpg
 
 from proxy.errors import Unavailable
 from proxy.store.address import DatabaseAddress
 from proxy.store.clock import Clock
-from proxy.store.diagnosis import Refused, cause, cure
-from proxy.store.failures import Contended, Misplaced, Overdue, Rejected
+from proxy.store.diagnosis import (
+    DATABASE_ERRORS,
+    Contended,
+    Misplaced,
+    Overdue,
+    Refused,
+    Rejected,
+    cause,
+    suggested_fix,
+)
 from proxy.store.pool import Pool
-from proxy.store.sessions import FAILURES, Connector, Session
+from proxy.store.sessions import Session
+from proxy.store.statements import Statement
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
-__all__ = ["Connection", "Contended", "Database", "Rejected", "Row", "Unavailable"]
+__all__ = ["Connection", "Database", "Rejected", "Row", "Unavailable"]
 
 Row = asyncpg.Record
 
+# Both are arbitrary, and small so that many proxies fit into the server's max_connections.
 SHARED_CONNECTIONS = 4
-_SETUP_TIMEOUT_S = 600
+_BULKY_CONNECTIONS = 2
+
+SETUP_TIMEOUT_S = 600  # Arbitrary. It must allow for a migration of a large table.
 _BEGIN_SETUP = f"""
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT set_config('synchronous_commit', 'on', true)
@@ -36,8 +48,8 @@ SELECT pg_advisory_xact_lock({0x1DE3_9073})"""
 
 
 class Database:
-    # By SQLSTATE or its class: the errors that are the fault of some rows, and not of the server.
-    row_faults: dict[str, type[Rejected]] = {  # noqa: RUF012
+    # The errors that are caused by some rows and not by the server, by SQLSTATE or its class.
+    row_errors: ClassVar[dict[str, type[Rejected]]] = {
         "22": Rejected,  # bad data
         "23": Rejected,  # a broken constraint
         "40001": Contended,  # a concurrent change
@@ -55,158 +67,184 @@ class Database:
     ) -> None:
         address = DatabaseAddress.parse(url) if isinstance(url, str) else url
         self.timeout_s = timeout_s
-        self.logs_cures = True  # off while a failure that has a cure ends the process with it
-        self.connector = Connector(address, timeout_s, pooler)
-        self.clock = Clock(0, self._run, self._run, lease_s)
-        self._pool = Pool(self.connector)
+        self.logs_fixable_errors = True
+        self.pool = Pool(address, timeout_s, pooler)
+        self.clock = Clock(0, self.run, self.run, lease_s)
         self._shared = asyncio.Semaphore(SHARED_CONNECTIONS)
-        self._logged: set[str | None] = set()  # in this outage, by cure
-        self._answered_at = 0.0
+        self._bulky = asyncio.Semaphore(_BULKY_CONNECTIONS)
+        self._logged: set[str | None] = set()  # The suggested fixes logged in this outage.
+        self._responded_at = 0.0
 
     @property
     def is_down(self) -> bool:
         return bool(self._logged)
 
-    async def fetch(self, sql: str, *arguments: Any, timeout_s: float | None = None) -> list[Row]:
-        """One statement, which is its own transaction, on one of a few shared connections."""
+    async def fetch(
+        self, sql: str | Statement, *arguments: Any, timeout_s: float | None = None
+    ) -> list[Row]:
+        """Runs a statement on one of a few shared connections, and again if a row is locked."""
         timeout_s = timeout_s or self.timeout_s
         give_up = time.monotonic() + timeout_s
-        # Running out of a mere remnant of the time would be taken for the server's fault.
+        # No try starts in the second half of the time. With little time left it could time out on
+        # a healthy server, which would be taken for an outage.
         last_start = give_up - timeout_s / 2
-        try:
-            async with asyncio.timeout(timeout_s / 2):
-                await self._shared.acquire()
-        except TimeoutError:
-            raise Unavailable("every connection is busy") from None
-        try:
+        async with _acquired(self._shared, timeout_s / 2, "every connection is busy"):
             while True:
                 try:
-                    return await self._run(sql, *arguments, timeout_s=give_up - time.monotonic())
+                    return await self.run(sql, *arguments, timeout_s=give_up - time.monotonic())
                 except Contended as error:
                     if time.monotonic() > last_start or isinstance(error, Misplaced):
                         raise
-        finally:
-            self._shared.release()
 
-    async def fetch_at_once(
-        self, sql: str, *arguments: Any, timeout_s: float | None = None, is_bulky: bool = False
+    async def run_bulky(
+        self, sql: str | Statement, *arguments: Any, timeout_s: float | None = None
     ) -> list[Row]:
-        """One try, never queued behind others. For tasks that run one step at a time.
+        """Like `run`, for a large response. A timeout raises Overdue, and counts as no outage."""
+        timeout_s = timeout_s or self.timeout_s
+        async with _acquired(self._bulky, timeout_s, "other large answers are ahead of it"):
+            return await self.run(sql, *arguments, timeout_s=timeout_s, is_bulky=True)
 
-        If it `is_bulky`, running out of time says nothing about the server.
+    async def run(
+        self,
+        sql: str | Statement,
+        *arguments: Any,
+        timeout_s: float | None = None,
+        is_bulky: bool = False,
+    ) -> list[Row]:
+        """Tries a statement once, as a transaction of its own, without queueing behind others.
+
+        This opens a connection if none is idle, so call it only one statement at a time.
         """
-        return await self._run(sql, *arguments, timeout_s=timeout_s, is_bulky=is_bulky)
+        clock, pool, session = self.clock, self.pool, None
+        if not clock.is_known:
+            await clock.prepare_for(sql)
+        began = time.monotonic()
+        limit_s = self.timeout_s if timeout_s is None else timeout_s
+        try:
+            while True:
+                reused = pool.reuse(began, limit_s)
+                session = reused or await pool.connect(began, limit_s)
+                fetch = session.fetch_through_pooler if pool.pooler else session.fetch
+                try:
+                    rows = await fetch(*clock.bind(sql, arguments))
+                    break
+                except asyncpg.InternalClientError as error:
+                    # The server has sent an idle connection its fatal error, but the socket has not
+                    # closed yet. The driver refuses before it sends anything, so a retry is safe.
+                    if not (reused and str(error).startswith("cannot switch to state")):
+                        raise
+                    pool.discard(session)
+                    session = None
+            metrics.DATABASE_DURATION.observe(self._finish(session) - began)
+        except BaseException as error:
+            if failure := self._handle_error(error, session, is_bulky):
+                raise failure from error
+            raise
+        return rows
 
     @asynccontextmanager
-    async def exclusive(self, timeout_s: float = _SETUP_TIMEOUT_S) -> AsyncIterator["Connection"]:
-        """A transaction for set-up work, which one proxy at a time may hold."""
+    async def exclusive(self, timeout_s: float = SETUP_TIMEOUT_S) -> AsyncIterator["Connection"]:
+        """A transaction for set-up work, which only one proxy at a time can hold."""
         session, now = None, time.monotonic()
         try:
-            session = self._pool.reuse(now, timeout_s) or await self._pool.connect(now, timeout_s)
-            # Not `session.transaction()`: its rollback would wait on a silent server.
+            session = self.pool.reuse(now, timeout_s) or await self.pool.connect(now, timeout_s)
+            # `session.transaction()` is not used, because its rollback hangs on a silent server.
             await session.execute(_BEGIN_SETUP)
             yield Connection(session, self.clock)
             await session.execute("COMMIT")
             self._finish(session)
         except BaseException as error:
-            if failure := self._failure(error, session):
+            if failure := self._handle_error(error, session):
                 raise failure from error
             raise
 
     def close(self) -> None:
-        self._pool.close_idle()
-
-    async def _run(
-        self, sql: str, *arguments: Any, timeout_s: float | None = None, is_bulky: bool = False
-    ) -> list[Row]:
-        if self.clock.is_needed_first(sql):
-            await self.clock.look()
-        pool, session, began = self._pool, None, time.monotonic()
-        limit_s = self.timeout_s if timeout_s is None else timeout_s
-        try:
-            session = pool.reuse(began, limit_s) or await pool.connect(began, limit_s)
-            fetch = session.fetch_through_pooler if self.connector.pooler else session.fetch
-            rows = await fetch(*self.clock.complete(sql, arguments))
-            metrics.DATABASE_DURATION.observe(self._finish(session) - began)
-        except BaseException as error:
-            if failure := self._failure(error, session, is_bulky):
-                raise failure from error
-            raise
-        return rows
+        self.pool.close_idle()
 
     def _finish(self, session: Session) -> float:
+        """Returns the session to the pool after a success, and returns the time."""
         if session.is_unconfirmed:
             raise Refused("a commit's wait for the synchronous standby was cancelled")
-        self._answered_at = now = time.monotonic()
-        self._pool.keep(session, now)
+        self._responded_at = now = time.monotonic()
+        self.pool.keep(session, now)
         if self._logged:
             self._logged.clear()
             log.info("the database answers again")
         return now
 
-    def _is_only_slow(self) -> bool:
-        """Opening its connections anew would slow it further, and there is no other to turn to."""
-        has_just_answered = time.monotonic() - self._answered_at < self.timeout_s / 2
-        return has_just_answered and len(self.connector.address.hosts) == 1
-
-    def _failure(
+    def _handle_error(
         self, error: BaseException, session: Session | None, is_bulky: bool = False
     ) -> Unavailable | None:
-        """Disposes of the session. None if the error is not the database's."""
+        """Disposes of the session, and returns what to raise. None if it is no database error."""
+        if session is None:
+            return self._outage(error, False) if isinstance(error, DATABASE_ERRORS) else None
         state = getattr(error, "sqlstate", None) or ""
-        fault = self.row_faults.get(state) or self.row_faults.get(state[:2])
-        if session is not None:
-            # The driver raises all sorts if a connection dies between two steps of a statement.
-            if session.is_closed() and isinstance(error, Exception):
-                error = error if isinstance(error, FAILURES) else Refused("the connection was lost")
-            is_clean = not session.is_closed() and not session.is_in_transaction()
-            # The driver's own refusal, with no severity, leaves the server within the statement.
-            if fault and is_clean and getattr(error, "severity", None):
-                self._pool.keep(session, time.monotonic())
-            else:
-                self._pool.discard(session)
-            if fault is Contended or (fault and is_clean):
-                return fault(type(error).__name__)
-        if not isinstance(error, FAILURES):
+        row_error = self.row_errors.get(state) or self.row_errors.get(state[:2])
+        # The driver raises all sorts of errors if a connection dies in the middle of a statement.
+        if session.is_closed() and isinstance(error, Exception):
+            is_known = isinstance(error, DATABASE_ERRORS)
+            error = error if is_known else Refused("the connection was lost")
+        is_clean = not session.is_closed() and not session.is_in_transaction()
+        # An error with no severity comes from the driver, and the server is still mid-statement.
+        if row_error and is_clean and getattr(error, "severity", None):
+            self.pool.keep(session, time.monotonic())
+        else:
+            self.pool.discard(session)
+        if row_error is Contended or (row_error and is_clean):
+            return row_error(type(error).__name__)
+        if not isinstance(error, DATABASE_ERRORS):
             return None
-        if session is not None:
-            if session.is_overdue:
-                if is_bulky:
-                    return Overdue("no answer in time", maybe_committed=True)
-                error = TimeoutError()
-                # A deposed primary still takes connections, while its commits wait for ever.
-                self.connector.pass_over(session.host)
-            if not (session.is_overdue and self._is_only_slow()):
-                self._pool.close_idle()  # they lead to the same trouble
-        hosts = ", ".join(self.connector.address.hosts)
-        why, remedy = f"Postgres at {hosts}: {cause(error)}", cure(error)
-        if remedy not in self._logged:
-            if remedy is None:
-                self._logged.add(remedy)
+        if not session.is_overdue:
+            self.pool.close_idle()  # They probably lead to the same dead server.
+            return self._outage(error, True)
+        if is_bulky:
+            return Overdue("no answer in time", maybe_committed=True)
+        # A former primary still accepts connections, but its commits wait for ever.
+        self.pool.prefer_host_after(session.host)
+        # If the only server is merely slow, reopening its connections would slow it further.
+        is_silent = time.monotonic() - self._responded_at >= self.timeout_s / 2
+        if is_silent or len(self.pool.address.hosts) > 1:
+            self.pool.close_idle()
+        return self._outage(TimeoutError(), True)
+
+    def _outage(self, error: Exception, maybe_committed: bool) -> Unavailable:
+        """Logs each kind of error once in an outage, and returns the exception to raise."""
+        hosts = ", ".join(self.pool.address.hosts)
+        why, fix = f"Postgres at {hosts}: {cause(error)}", suggested_fix(error)
+        if fix not in self._logged:
+            if fix is None:
+                self._logged.add(fix)
                 log.warning("the database is unavailable", cause=why)
-            elif self.logs_cures:
-                self._logged.add(remedy)
-                log.warning("the database refuses the proxy", cause=why, cure=remedy)
-        return Unavailable(why, maybe_committed=session is not None, cure=remedy)
+            elif self.logs_fixable_errors:
+                self._logged.add(fix)
+                log.warning("the database refuses the proxy", cause=why, cure=fix)
+        return Unavailable(why, maybe_committed=maybe_committed, cure=fix)
 
 
 class Connection:
-    """The statements of one transaction."""
+    """Runs the statements of one transaction."""
 
     def __init__(self, session: Session, clock: Clock) -> None:
         self._session, self._clock = session, clock
 
-    async def fetch(self, sql: str, *arguments: Any) -> list[Row]:
-        return await self._session.fetch(*await self._complete(sql, arguments))
+    async def fetch(self, sql: str | Statement, *arguments: Any) -> list[Row]:
+        await self._clock.prepare_for(sql)
+        return await self._session.fetch(*self._clock.bind(sql, arguments))
 
-    async def fetchval(self, sql: str, *arguments: Any) -> Any:
-        return await self._session.fetchval(*await self._complete(sql, arguments))
+    async def execute(self, sql: str | Statement, *arguments: Any) -> None:
+        """With no arguments, `sql` may be several statements."""
+        await self._clock.prepare_for(sql)
+        await self._session.execute(*self._clock.bind(sql, arguments))
 
-    async def execute(self, sql: str, *arguments: Any) -> None:
-        """With no arguments, it may be several statements."""
-        await self._session.execute(*await self._complete(sql, arguments))
 
-    async def _complete(self, sql: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self._clock.is_needed_first(sql):
-            await self._clock.look()
-        return self._clock.complete(sql, arguments)
+@asynccontextmanager
+async def _acquired(semaphore: asyncio.Semaphore, wait_s: float, why: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(wait_s):
+            await semaphore.acquire()
+    except TimeoutError:
+        raise Unavailable(why) from None
+    try:
+        yield
+    finally:
+        semaphore.release()

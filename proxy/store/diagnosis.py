@@ -1,32 +1,61 @@
-"""What a driver's error means to a person: its cause, and its cure if waiting is none."""
+"""The ways in which a database operation fails, and how to explain a driver's error to a person."""
 
 import re
 import ssl
 
 import asyncpg
 
+from proxy.errors import Unavailable
+
 _RDS_REFUSAL = re.compile(r"RDS Proxy.* support.* option", re.IGNORECASE)
 
 
-class Refused(Exception):
-    """A failure that the driver does not take for one."""
+class Overdue(Unavailable):
+    """A statement with a large response timed out. The network may be slow and the server fine."""
 
-    def __init__(self, why: str, cure: str | None = None) -> None:
+
+class Rejected(Unavailable):
+    """The server rolled the statement back because of some of its rows."""
+
+
+class Contended(Rejected):
+    """Someone else holds one of the rows, so the same statement may succeed later."""
+
+
+class Misplaced(Contended):
+    """The statement went to a node that does not hold all of its rows, and had no effect."""
+
+
+class Refused(Exception):
+    """A failure that the driver does not report as one, such as a server that is read-only."""
+
+    def __init__(self, why: str, fix: str | None = None) -> None:
         super().__init__(why)
-        self.cure = cure
+        self.fix = fix
+
+
+# Every exception that means that the database, or the way to it, has failed.
+DATABASE_ERRORS = (
+    OSError,
+    Refused,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+)
 
 
 def cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
-    # The first line alone: a DETAIL may quote a row.
+    # Only the first line is safe to log, since a DETAIL line may quote a row.
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def cure(error: Exception) -> str | None:
+def suggested_fix(error: Exception) -> str | None:
+    """Returns what the operator should change, or None if the error may pass by itself."""
     if isinstance(error, Refused):
-        return error.cure
-    text = str(error)  # PgBouncer gives all its errors one code
+        return error.fix
+    text = str(error)  # PgBouncer gives all its errors the same code, so only the text helps.
     if "pg_hba.conf" in text:
         return "Allow this client in pg_hba.conf, or correct the user or sslmode in database.url."
     if isinstance(error, asyncpg.InvalidAuthorizationSpecificationError) or (

@@ -13,17 +13,16 @@ from proxy.store.events import Events
 from proxy.store.fences import Fences
 from proxy.store.health import Health
 from proxy.store.inspection import Inspection
-from proxy.store.records import Records
+from proxy.store.records import Records, Shadow
 from proxy.store.retention import Retention
 from proxy.store.route_tables import RouteTables
 from proxy.store.schema import Schema
 from proxy.store.search import Search
-from proxy.store.shadow import Shadow
 from proxy.store.vault import Vault
 
 
 class Store:
-    """Any step of any part may raise Unavailable."""
+    """Any method of any part may raise Unavailable."""
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class Store:
         return store
 
     def apply(self, settings: Settings) -> None:
-        """After a reload."""
+        """Takes up the settings after a reload."""
         self._configure(settings)
         if settings.database.url:
             self._database.use(settings.database.url)
@@ -66,17 +65,16 @@ class Store:
     def jobs(self) -> list[Job]:
         """A worker's background work."""
         return [
-            Job(self._database.keep_watching, every_s=1),
-            Job(self.attempts.keep_renewing, every_s=1),
-            Job(self.attempts.keep_giving_back, every_s=1),
+            *self._database.jobs(),
+            *self.attempts.jobs(),
             *self.route_tables.jobs(),
             *self.fences.jobs(),
             *self.retention.jobs(),
         ]
 
     def log_cures(self, are_logged: bool) -> None:
-        """Off while a failure that has a cure ends the process with it."""
-        self._database.logs_cures = are_logged
+        """Start-up turns this off, because it prints such an error itself and exits."""
+        self._database.logs_fixable_errors = are_logged
 
     def close(self) -> None:
         self._database.close()

@@ -89,7 +89,7 @@ class Fences:
         ids = sorted(by_id)
         groups = [by_id[each] for each in ids]
         statement = SQL["place"](
-            id=ids,
+            ids=ids,
             attempt=[claims[0].attempt for claims in groups],
             behind=[b"".join([each.id for each in claims]) for claims in groups],
             marks=[" ".join({each.scheme_mark or "" for each in claims}) for claims in groups],

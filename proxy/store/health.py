@@ -9,25 +9,24 @@ from proxy.store.citus import Nodes
 
 SQL = statements.load("health")
 
-# More than a claim needs, so that it finds no room where a claim would find none.
+# The trial row is larger than a claim, so that it fails on a full disk whenever a claim would.
 _FILLER_BYTES = 1500
-_IDS_TO_REACH_EACH_NODE = 32
+_IDS_TO_REACH_EACH_NODE = 32  # Arbitrary. This many random ids reach all of a few nodes.
 
 
 class Health:
     def __init__(self, database: Nodes) -> None:
         self._database = database
-
-    _trial: asyncio.Task[bool] | None = None
+        self._trial: asyncio.Task[bool] | None = None
 
     async def is_writable(self) -> bool:
-        """On Citus, whether any node is: a proxy that is taken out of service helps no key."""
-        if self._trial is None or self._trial.done():  # those who ask meanwhile share the answer
+        """On Citus one writable node is enough, since the proxy can still serve its keys."""
+        if self._trial is None or self._trial.done():  # Concurrent checks share one trial.
             self._trial = asyncio.create_task(self._try_nodes())
         return await asyncio.shield(self._trial)
 
     async def takes_writes(self, record_id: bytes) -> bool:
-        """A durable write on that record's node, which leaves nothing behind."""
+        """Tries a durable write on that record's node, which leaves no row behind."""
         node_of = self._database.node_of
         while node_of(unused := os.urandom(32)) != node_of(record_id):
             pass

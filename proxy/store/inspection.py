@@ -13,7 +13,7 @@ from proxy.store.database import Database
 
 SQL = statements.load("inspection")
 
-# All that a proxy needs when someone else migrates. docs/deploying.md grants just these.
+# All that a proxy needs when someone else migrates. docs/deploying.md grants only these.
 PRIVILEGES = {
     "idempotency_records": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_shadow_doubts": ("SELECT", "INSERT", "UPDATE", "DELETE"),
@@ -26,7 +26,7 @@ PRIVILEGES = {
 }
 _FUNCTIONS = ("idempotency_durable_now", "idempotency_state", "idempotency_try_write")
 
-BATCH_ROWS = 2000
+BATCH_ROWS = 2000  # Arbitrary.
 
 
 class ServerFacts(NamedTuple):
@@ -71,7 +71,7 @@ class Inspection:
         """By host and port, for each of Citus's workers that holds records."""
 
         async def ask(worker: Database) -> tuple[str, ServerFacts | Unavailable]:
-            name = worker.connector.address.hosts[0]
+            name = worker.pool.address.hosts[0]
             try:
                 return name, await _facts_of(worker)
             except Unavailable as error:
@@ -92,7 +92,7 @@ class Inspection:
         return Role(**row)
 
     async def missing_privileges(self, *, prunes_audit: bool = False) -> list[str]:
-        """Each as it stands between GRANT and TO."""
+        """Returns each as the text that goes between GRANT and TO."""
         pairs = [(table, each) for table, needed in PRIVILEGES.items() for each in needed]
         pairs += [("idempotency_audit", "DELETE")] * prunes_audit
         tables, privileges = zip(*pairs, strict=True)

@@ -1,21 +1,47 @@
-"""One server's connections: those that are idle, and a time limit on those that are lent."""
+"""The connections to one Postgres server, or to whichever of several hosts takes writes.
+
+asyncpg's own pool and timeouts are not used. On a timeout they send a cancel request and wait for
+the reply, which never comes from a server that has gone silent. Here an overdue connection is
+simply closed.
+"""
 
 import asyncio
 from collections import deque
 
-from proxy.deadlines import Deadlines
-from proxy.store.sessions import Connector, Session
+import asyncpg
 
-MAX_IDLE_S = 60.0  # firewalls forget a quiet connection, and tell neither end
+from proxy.deadlines import Deadlines
+from proxy.store.address import DatabaseAddress
+from proxy.store.diagnosis import DATABASE_ERRORS, Refused, suggested_fix
+from proxy.store.sessions import Session
+
+# Firewalls drop a quiet connection without telling either end, usually after several minutes.
+MAX_IDLE_S = 60.0
+
+_MAX_STATEMENTS = 500  # Arbitrary. On Citus a connection prepares several for each shard.
+_SETTINGS = {
+    # Every statement is meant to use an index. Plans are cached, and one that was made while the
+    # table was empty would otherwise go on scanning the whole table.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "plan_cache_mode": "force_generic_plan",
+    "jit": "off",
+    "default_transaction_isolation": "read committed",
+}
 
 
 class Pool:
-    """The limit is ours, and ends the connection: asyncpg's own waits on a silent server."""
+    """Lends sessions, each until a deadline. Its users limit how many they take at once."""
 
-    def __init__(self, connector: Connector) -> None:
-        self._connector = connector
+    def __init__(self, address: DatabaseAddress, timeout_s: float, pooler: bool) -> None:
+        self.address = address
+        self.pooler = pooler or address.pooler
+        # The server's limit is a second longer than ours. It ends what we have abandoned.
+        self.settings = {**_SETTINGS, "statement_timeout": str(int(timeout_s * 1000) + 1000)}
+        self._timeout_s = timeout_s
+        self._first_host = 0
         self._idle: deque[Session] = deque()
-        self._lent = Deadlines(_end_overdue)
+        self._lent = Deadlines(Session.end_as_overdue)
 
     def reuse(self, now: float, timeout_s: float) -> Session | None:
         idle = self._idle
@@ -29,7 +55,7 @@ class Pool:
 
     async def connect(self, now: float, timeout_s: float) -> Session:
         async with asyncio.timeout(timeout_s):
-            session = await self._connector.connect()
+            session = await self._connect_to_any_host()
         self._lent.set(session, now + timeout_s)
         return session
 
@@ -47,7 +73,53 @@ class Pool:
             self._idle.pop().terminate()
         self._lent.rest()
 
+    def prefer_host_after(self, host: int) -> None:
+        self._first_host = host + 1
 
-def _end_overdue(session: Session) -> None:
-    session.is_overdue = True
-    session.terminate()
+    async def _connect_to_any_host(self) -> Session:
+        """Tries each host in turn, starting with the last that worked, until one takes writes."""
+        count, first = len(self.address.urls), self._first_host
+        share_s = self._timeout_s / count
+        limit_s = min(self.address.connect_timeout_s or share_s, share_s)
+        errors: list[Exception] = []
+        for offset in range(count):
+            host = (first + offset) % count
+            try:
+                async with asyncio.timeout(limit_s):
+                    session = await self._connect_to(host)
+            except DATABASE_ERRORS as error:
+                errors.append(error)
+                self.prefer_host_after(host)
+            else:
+                self._first_host = session.host = host
+                return session
+        raise next((error for error in errors if suggested_fix(error)), errors[0])
+
+    async def _connect_to(self, host: int) -> Session:
+        try:
+            session: Session = await asyncpg.connect(
+                self.address.urls[host],
+                connection_class=Session,
+                # A pooler gives each statement another session, and refuses settings.
+                statement_cache_size=0 if self.pooler else _MAX_STATEMENTS,
+                max_cached_statement_lifetime=0,
+                max_cacheable_statement_size=0,
+                server_settings=None if self.pooler else self.settings,
+                **self.address.arguments,
+            )
+        except DATABASE_ERRORS:
+            raise
+        except Exception as error:  # It comes from reading the URL, and may quote the password.
+            why = f"the driver cannot use this URL ({type(error).__name__})"
+            raise Refused(why, "Check the host, port and password in database.url.") from None
+        try:
+            # target_session_attrs would not do. PgBouncer reports the state that the server had
+            # when PgBouncer first connected to it.
+            if await session.fetchval("SHOW transaction_read_only") == "on":
+                raise Refused("it is read-only")
+        except BaseException:
+            session.terminate()
+            raise
+        session.described = {}
+        session.add_log_listener(session.on_notice)
+        return session

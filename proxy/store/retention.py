@@ -11,10 +11,10 @@ from proxy.store.citus import Nodes
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
-SQL = statements.load("sweeper") | statements.load("retention")
+SQL = statements.load("retention")
 
 BATCH_ROWS = 500  # Arbitrary. One statement should hold its locks for a few milliseconds.
-GIVE_UP_AFTER_S = 7 * 86400.0  # on an event that no receiver has taken
+GIVE_UP_AFTER_S = 7 * 86400.0  # An undelivered event is kept for a week, which is arbitrary.
 
 
 class Retention:
@@ -62,8 +62,8 @@ class Retention:
         [[is_granted]] = await self._database.fetch(*SQL["may_drop_audit"]())
         if not is_granted and not self._has_warned:
             self._has_warned = True
-            cure = "GRANT DELETE ON idempotency_audit to the proxy's role."
-            log.warning("retention.audit has no effect, since the role may not delete", cure=cure)
+            fix = "GRANT DELETE ON idempotency_audit to the proxy's role."
+            log.warning("retention.audit has no effect, since the role may not delete", cure=fix)
         return bool(is_granted)
 
     async def _drop(self, name: str, age_s: float) -> int:

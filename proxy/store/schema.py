@@ -1,27 +1,28 @@
-"""Forward-only migrations: the numbered files in migrations/, each applied once."""
+"""Creates and changes the tables: migrations, and distribution over a Citus cluster.
+
+The migrations are the numbered files in migrations/. Each is applied once, and none is ever undone.
+sql/schema.sql shows the tables that result.
+"""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from proxy.errors import SetupError, Unavailable
 from proxy.shipped import MIGRATIONS
-from proxy.store.citus import Nodes, distribution
-from proxy.store.database import Connection, Contended, Unavailable
+from proxy.store import statements
+from proxy.store.citus import Nodes
+from proxy.store.database import SETUP_TIMEOUT_S, Connection
+from proxy.store.diagnosis import Contended
 from proxy.telemetry.logs import log
 
-LOCK_PATIENCE_S = 300.0
-LOCK_PAUSE_S = 2.0  # payments catch up, having waited behind the last try
-_TIMEOUT_S = 600
-_COPY_TIMEOUT_S = 24 * 3600
+SQL, CITUS = statements.load("migrations"), statements.load("citus")
 
-_HAS_LEDGER = "SELECT to_regclass('idempotency_migrations') IS NOT NULL"
-_APPLIED = "SELECT name FROM idempotency_migrations"
-_CREATE_LEDGER = """
-CREATE TABLE IF NOT EXISTS idempotency_migrations (
-    name text PRIMARY KEY,
-    applied_at timestamptz NOT NULL DEFAULT now()
-)"""
+# All three are arbitrary.
+LOCK_PATIENCE_S = 300.0  # How long a change keeps trying to get its locks.
+LOCK_PAUSE_S = 2.0  # Lets the payments that queued behind one try catch up before the next.
+_COPY_TIMEOUT_S = 24 * 3600
 
 
 def shipped() -> list[Path]:
@@ -33,8 +34,9 @@ class Schema:
         self._database = database
 
     async def applied_migrations(self) -> set[str]:
-        [[has_ledger]] = await self._database.fetch(_HAS_LEDGER)
-        return {name for (name,) in await self._database.fetch(_APPLIED)} if has_ledger else set()
+        [[has_table]] = await self._database.fetch(*SQL["has_table"]())
+        rows = await self._database.fetch(*SQL["applied"]()) if has_table else []
+        return {name for (name,) in rows}
 
     async def pending_migrations(self) -> list[Path]:
         """A later release's migrations are no obstacle, so a rolling upgrade can run both."""
@@ -51,13 +53,15 @@ class Schema:
         """Spreads the tables over Citus's workers, and returns the names of those it moved."""
 
         async def spread(connection: Connection) -> list[str]:
-            await distribution.prepare(connection)
-            return await distribution.distribute(connection, shards)
+            await _prepare_citus(connection)
+            return await _distribute_tables(connection, shards)
 
         return await self._change(spread, _COPY_TIMEOUT_S)
 
     async def _change(
-        self, change: Callable[[Connection], Awaitable[list[str]]], timeout_s: float = _TIMEOUT_S
+        self,
+        change: Callable[[Connection], Awaitable[list[str]]],
+        timeout_s: float = SETUP_TIMEOUT_S,
     ) -> list[str]:
         give_up = time.monotonic() + LOCK_PATIENCE_S
         while True:
@@ -78,14 +82,44 @@ class Schema:
 
 
 async def _apply_pending(connection: Connection) -> list[str]:
-    if is_distributed := await distribution.is_distributed(connection):
-        await distribution.prepare(connection)
-    await connection.execute(_CREATE_LEDGER)
-    done = {name for (name,) in await connection.fetch(_APPLIED)}
+    [[is_distributed]] = await connection.fetch(*CITUS["is_distributed"]())
+    if is_distributed:
+        await _prepare_citus(connection)
+    await connection.execute(*SQL["create_table"]())
+    done = {name for (name,) in await connection.fetch(*SQL["applied"]())}
     files = [file for file in shipped() if file.stem not in done]
     for file in files:
         await connection.execute(file.read_text(encoding="utf-8"))
-        await connection.execute("INSERT INTO idempotency_migrations VALUES ($1)", file.stem)
-    if is_distributed:  # new tables go beside the records
-        await distribution.distribute(connection, shards=None)
+        await connection.execute(*SQL["note_applied"](name=file.stem))
+    if is_distributed:  # New tables are colocated with the records.
+        await _distribute_tables(connection, shards=None)
     return [file.stem for file in files]
+
+
+async def _prepare_citus(connection: Connection) -> None:
+    """Must come before any change to the tables, in the same transaction."""
+    [[has_extension]] = await connection.fetch(*CITUS["has_extension"]())
+    if not has_extension:
+        raise SetupError(
+            "This database does not have the Citus extension. Point database.url at a Citus "
+            "coordinator, and run CREATE EXTENSION citus in this database on every node."
+        )
+    await connection.execute(*CITUS["prepare_to_distribute"]())
+
+
+async def _distribute_tables(connection: Connection, shards: int | None) -> list[str]:
+    """Returns the tables that it moved. With no `shards`, Citus's own setting applies."""
+    tables = await connection.fetch(*CITUS["tables_to_distribute"]())
+    # Like a migration, it gives way to a long transaction and does not queue payments behind it.
+    await connection.execute("SET LOCAL lock_timeout = '1s'")
+    for name, _ in tables:
+        await connection.execute(f"LOCK TABLE {name}")
+    await connection.execute(*CITUS["create_guard"]())
+    await connection.execute(*CITUS["distribute_functions"]())
+    for name, column in tables:
+        if name == "idempotency_records":
+            await connection.execute(*CITUS["distribute_records"](shards=shards))
+        else:
+            await connection.execute(*CITUS["distribute_beside_records"](name=name, by=column))
+        await connection.execute(*CITUS["drop_local_copy"](name=name))
+    return [name for name, _ in tables]

@@ -14,7 +14,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import TypeAdapter
 
-from proxy.core.records import RecordPolicy
+from proxy.core.records import AttemptResult, RecordPolicy
 from proxy.messages import Response
 
 _PLAIN, _SEALED = b"\0", b"\1"
@@ -27,7 +27,7 @@ def key_id(key: bytes) -> bytes:
 
 
 class Vault:
-    """The first key seals; all of them open. With no keys, values are stored as they are."""
+    """Encrypts with the first key and decrypts with any. With no keys, values are stored plain."""
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
         self.use(keys)
@@ -44,15 +44,19 @@ class Vault:
     def fingerprint_matches(
         self, record_id: bytes, stored: bytes, fingerprint: bytes
     ) -> bool | None:
-        """None if the key that it was stored under is not at hand."""
+        """Returns None if the key that it was stored under is no longer configured."""
         if len(stored) == _PLAIN_FINGERPRINT_BYTES:
             return stored == fingerprint
         if stored[:4] not in self._keys:
             return None
         return hmac.compare_digest(stored, self._keyed(stored[:4], record_id, fingerprint))
 
-    def seal_answer(self, record_id: bytes, attempt: str, answer: Response) -> bytes:
-        return self._seal(record_id, f"answer {attempt} {answer.status}", answer.pack())
+    def seal_answer(self, record_id: bytes, attempt: str, response: Response) -> bytes:
+        return self._seal(record_id, f"answer {attempt} {response.status}", response.pack())
+
+    def seal_result(self, result: AttemptResult) -> bytes | None:
+        claim, response = result.claim, result.response
+        return self.seal_answer(claim.id, claim.attempt, response) if response else None
 
     def open_answer(
         self, record_id: bytes, attempt: str, status: int, stored: bytes
@@ -102,7 +106,11 @@ class Vault:
             return None
 
     def _cipher(self, used_id: bytes, record_id: bytes) -> AESGCM:
-        """A key for this record alone: it binds the value, and random nonces cannot wear it out."""
+        """Derives a key for this record alone.
+
+        A value that is copied to another record then fails to open, and no key is used often
+        enough for random nonces to collide.
+        """
         return AESGCM(hmac.digest(self._keys[used_id], b"seal" + record_id, "sha256"))
 
     def _keyed(self, used_id: bytes, record_id: bytes, fingerprint: bytes) -> bytes:

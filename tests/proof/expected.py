@@ -20,9 +20,9 @@ class Expected:
     state: State = State.ABSENT
     attempt: str | None = None
     attempts: int = 0
-    terms: RecordPolicy | None = None
+    policy: RecordPolicy | None = None
     status: int | None = None
-    answer: Response | None = None
+    response: Response | None = None
     is_decided: bool = False  # completed by an operator
     was_reopened: bool = False
     is_unheard: bool = False  # its owner has not had its last word
@@ -30,7 +30,7 @@ class Expected:
     attempted_at: float = 0
     since: float = 0  # the last event that starts a lease, a doubt or a ttl
 
-    def apply(self, event, attempt=None, *, successor=None, status=None, answer=None):
+    def apply(self, event, attempt=None, *, successor=None, status=None, response=None):
         """True if the table lets the event happen. `successor` is the Claim that it brings in."""
         same_attempt = attempt in (None, self.attempt)
         self.tried.add((self.state, event, same_attempt))
@@ -49,11 +49,11 @@ class Expected:
         if event is Event.REOPEN:
             self.policy, self.was_reopened = replace(self.policy, on_doubt="hold"), True
         if event is Event.ERASE:
-            self.answer = None
+            self.response = None
         elif event is Event.LAPSE:
             self.since += LEASE
         elif state is not State.EXPIRED:
-            self.since, self.status, self.answer = self.now, status, answer
+            self.since, self.status, self.response = self.now, status, response
             self.is_decided = event is Event.SETTLE_PAID
         return True
 

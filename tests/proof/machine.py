@@ -30,8 +30,8 @@ last_words = st.sampled_from(LAST_WORDS)
 
 
 def new_claim(key, on_doubt):
-    terms = RecordPolicy("canonical", (), TTL, DEADLINE, on_doubt)
-    return Claim(key.encode(), new_attempt(), key, "payments", "POST", "/payments", terms, b"same")
+    policy = RecordPolicy("canonical", (), TTL, DEADLINE, on_doubt)
+    return Claim(key.encode(), new_attempt(), key, "payments", "POST", "/payments", policy, b"same")
 
 
 def response_of(status, text):
@@ -82,7 +82,9 @@ class Records(RuleBasedStateMachine):
     def claim(self, keys, on_doubt):
         """Two proxies race, and one key may stand twice in a batch."""
         bids = [new_claim(key, on_doubt) for key in keys]
-        found = self.together([self.stores[at % 2].claim(bid) for at, bid in enumerate(bids)])
+        found = self.together(
+            [self.stores[at % 2].records.claim(bid) for at, bid in enumerate(bids)]
+        )
         for bid, record in sorted(zip(bids, found, strict=True), key=lambda p: p[1] is not None):
             expected = self.expected[bid.key]
             assert expected.apply(Event.CLAIM, successor=bid) == (record is None)
@@ -90,7 +92,7 @@ class Records(RuleBasedStateMachine):
                 self.won(bid)
             else:
                 self.check(record, expected)
-                assert self.run(self.store.records.response_of(record)) == expected.answer
+                assert self.run(self.store.records.response_of(record)) == expected.response
 
     @rule(lags=lags)
     def retry(self, lags):
@@ -114,7 +116,7 @@ class Records(RuleBasedStateMachine):
             )
         )
         if expected.apply(Event.CLAIM, successor=claim):
-            expected.apply(Event.SUCCEED, status=202, answer=response_of(202, "shadow"))
+            expected.apply(Event.SUCCEED, status=202, response=response_of(202, "shadow"))
             self.won(claim)
 
     # Owners
@@ -129,21 +131,21 @@ class Records(RuleBasedStateMachine):
     def end(self, lags, events):
         steps, allowed = [], []
         for (expected, claim, _), event in zip(self.attempts(lags), events, strict=False):
-            answer = {"status": 201, "answer": response_of(201, claim.attempt)}
-            answer = answer if event is Event.SUCCEED else {}
-            steps.append(self.store.attempts.end(AttemptResult(claim, event, **answer)))
+            response = {"status": 201, "response": response_of(201, claim.attempt)}
+            response = response if event is Event.SUCCEED else {}
+            steps.append(self.store.attempts.end(AttemptResult(claim, event, **response)))
             event = ending(event, is_retry=claim.is_retry)
-            allowed.append(expected.apply(event, claim.attempt, **answer))
+            allowed.append(expected.apply(event, claim.attempt, **response))
         assert self.together(steps) == allowed
 
     @rule(lags=lags)
     def give_back(self, lags):
         proxy = self.stores[1]
         for expected, claim, _ in self.attempts(lags):
-            proxy.disown(claim)
+            proxy.attempts.disown(claim)
             expected.apply(ending(Event.NO_EFFECT, is_retry=claim.is_retry), claim.attempt)
-        self.run(proxy.give_back())
-        proxy._uncertain.clear()  # or it would give them back again in a later step
+        self.run(proxy.attempts.give_back())
+        proxy.attempts._uncertain.clear()  # or it would give them back again in a later step
 
     # Probes and operators
 
@@ -159,13 +161,16 @@ class Records(RuleBasedStateMachine):
             elif action == "complete":
                 step = self.store.decisions.complete(decision, response_of(200, "settled"), TTL)
                 allowed = expected.apply(
-                    Event.SETTLE_PAID, claim.attempt, status=200, answer=response_of(200, "settled")
+                    Event.SETTLE_PAID,
+                    claim.attempt,
+                    status=200,
+                    response=response_of(200, "settled"),
                 )
             elif action == "reopen":
                 step = self.store.decisions.reopen(decision)
                 allowed = expected.apply(Event.REOPEN, claim.attempt)
             else:
-                step, is_news = self.store.decisions.erase(decision), expected.answer is not None
+                step, is_news = self.store.decisions.erase(decision), expected.response is not None
                 allowed = expected.apply(Event.ERASE, claim.attempt)
             assert self.run(step) == allowed
             if allowed and (action != "erase" or is_news):
@@ -204,7 +209,7 @@ class Records(RuleBasedStateMachine):
             assert (record is not None) == expected.is_taken
             if record is not None:
                 self.check(record, expected)
-                assert await self.store.records.response_of(record) == expected.answer
+                assert await self.store.records.response_of(record) == expected.response
         in_doubt, _ = await self.store.doubts.count()
         assert in_doubt == sum(expected.state in DOUBTFUL for expected in self.expected.values())
         trail = "SELECT action, attempt::text FROM idempotency_audit ORDER BY at"
@@ -212,6 +217,6 @@ class Records(RuleBasedStateMachine):
 
     @staticmethod
     def check(record, expected):
-        for name in ("state", "attempt", "attempts", "terms", "status"):
+        for name in ("state", "attempt", "attempts", "policy", "status"):
             assert getattr(record, name) == getattr(expected, name), name
         assert record.may_be_retried == expected.may_be_retried or record.status

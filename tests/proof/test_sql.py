@@ -51,7 +51,7 @@ def new_machine(server_url):
         url = runner.run(fresh.__aenter__())
         stores = [Store(url, lease_s=LEASE) for _ in range(2)]
         try:
-            runner.run(stores[0].migrate())
+            runner.run(stores[0].schema.migrate())
             yield lambda tried: Records(runner, stores, tried)
         finally:
             for store in stores:

@@ -6,7 +6,7 @@ import hashlib
 
 import asyncpg
 
-from proxy import store
+from proxy import background, store
 from proxy.core.records import AttemptResult, Claim, RecordPolicy, new_attempt
 from proxy.core.transitions import Event
 from proxy.messages import Response
@@ -17,10 +17,10 @@ ANSWER = Response(201, [], b"the answer")
 
 
 def new_claim(key, *, ttl_s=3600.0, on_doubt="hold"):
-    terms = RecordPolicy("canonical", (), ttl_s, 300.0, on_doubt)
+    policy = RecordPolicy("canonical", (), ttl_s, 300.0, on_doubt)
     record_id = hashlib.sha256(key.encode()).digest()
     return Claim(
-        record_id, new_attempt(), key, "payments", "POST", "/payments", terms, b"fingerprint"
+        record_id, new_attempt(), key, "payments", "POST", "/payments", policy, b"fingerprint"
     )
 
 
@@ -46,21 +46,21 @@ class Store(store.Store):
         record = await self.records.read(new_claim(key).id)
         return record and record.state
 
-    async def win(self, key, **terms):
-        claim = new_claim(key, **terms)
+    async def win(self, key, **policy):
+        claim = new_claim(key, **policy)
         assert await self.records.claim(claim) is None
         return claim
 
-    async def pay(self, key, **terms):
+    async def pay(self, key, **policy):
         """None if this call won the key and completed it; otherwise the record that holds it."""
-        claim = new_claim(key, **terms)
+        claim = new_claim(key, **policy)
         record = await self.records.claim(claim)
         if record is None:
             assert await self.attempts.end(success(claim))
         return record
 
-    async def pay_all(self, keys, **terms):
-        return await asyncio.gather(*(self.pay(key, **terms) for key in keys))
+    async def pay_all(self, keys, **policy):
+        return await asyncio.gather(*(self.pay(key, **policy) for key in keys))
 
 
 def keys(prefix, count):
@@ -115,16 +115,15 @@ async def open_transaction(url, statement):
 
 
 @contextlib.asynccontextmanager
-async def in_background(*coroutines):
-    tasks = [asyncio.create_task(each) for each in coroutines]
+async def running_jobs_of(*parts):
+    """Runs the background work of these parts of a store until the block ends."""
+    task = asyncio.create_task(background.run(job for part in parts for job in part.jobs()))
     try:
         yield
     finally:
-        for task in tasks:
-            task.cancel()
-        for task in tasks:
-            with contextlib.suppress(asyncio.CancelledError):
-                await task
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
 
 
 async def waiting_for(url, event):

@@ -17,7 +17,7 @@ from tests import rig
 from tests.rig import citus as rig_citus
 from tests.rig import eventually, sql
 from tests.rig.citus import Citus
-from tests.store.support import ANSWER, Store, in_background, keys, new_claim, patiently, states
+from tests.store.support import ANSWER, Store, keys, new_claim, patiently, running_jobs_of, states
 
 needs_citus = pytest.mark.skipif(not rig_citus.is_installed(), reason=rig_citus.MISSING)
 
@@ -95,7 +95,7 @@ async def test_a_lost_worker_stops_only_its_own_keys():
         [lost_node] = [
             node
             for node, worker in store.database.workers.items()
-            if worker.connector.address.hosts == (lost.address,)
+            if worker.pool.address.hosts == (lost.address,)
         ]
 
         def key(*, is_lost):
@@ -130,7 +130,7 @@ async def test_a_lost_worker_stops_only_its_own_keys():
         await store.attempts.end(AttemptResult(doubt, Event.LOSE_TRACK, "reset"))
         store.attempts.hold(stranded)
         store.attempts.hold(held)
-        async with in_background(store.attempts.keep_renewing(), store.database.keep_watching()):
+        async with running_jobs_of(store.attempts, store.database):
             with lost.frozen():
                 await assert_others_are_served()
             await lost.crash()

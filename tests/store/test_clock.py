@@ -167,13 +167,12 @@ def test_old_margins_are_merged_and_never_shrink():
 
 
 @pytest.mark.one_server
-async def test_every_statement_is_valid_after_a_step_too(store, database_url):
+async def test_every_statement_that_reads_the_clock_is_valid(store, database_url):
     files = [file.stem for file in (Path(statements.__file__).parent / "sql").glob("*.sql")]
     found = [
         each for name in files if name != "fragments" for each in statements.load(name).values()
     ]
-    queries = [query for each in found for query, _ in each._forms.values()]
-    texts = {query.stepped.text for query in queries if "clock_margins" in query}
+    texts = {each.text for each in found if each.clock_names}
     assert len(texts) > 30
     connection = await asyncpg.connect(database_url)
     try:

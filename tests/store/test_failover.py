@@ -11,11 +11,11 @@ from tests.rig import Cluster, Link, eventually, free_port, sql
 from tests.store.support import (
     ANSWER,
     Store,
-    in_background,
     new_claim,
     paid,
     patiently,
     reaches,
+    running_jobs_of,
     states,
     success,
     waiting_for,
@@ -102,13 +102,13 @@ async def test_a_commit_that_no_standby_confirmed_is_never_relied_on():
 
             # Neither the proxy's time limit nor the server's, a second later, ends the wait.
             with pytest.raises(Unavailable):
-                await hasty.claim(new_claim("timed out"))
+                await hasty.records.claim(new_claim("timed out"))
             await sql(url, "SELECT pg_sleep(1.2)")
             assert "timed out" not in await states(url)
 
             await sql(url, "ALTER SYSTEM RESET synchronous_standby_names")
             await sql(url, "SELECT pg_reload_conf()")
-            giving_back = store.attempts.keep_giving_back(), hasty.keep_giving_back()
-            async with in_background(*giving_back):
+            giving_back = store.attempts, hasty.attempts
+            async with running_jobs_of(*giving_back):
                 await reaches(url, "cancelled", None)
                 await reaches(url, "timed out", None)

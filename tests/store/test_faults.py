@@ -13,12 +13,12 @@ from proxy.store.sessions import Session
 from tests.rig import PATIENCE, Link, eventually, sql
 from tests.store.support import (
     Store,
-    in_background,
     keys,
     new_claim,
     open_transaction,
     patiently,
     reaches,
+    running_jobs_of,
     states,
     success,
     waiting_for,
@@ -41,7 +41,7 @@ async def test_a_claim_that_lands_after_the_first_clean_up_is_freed(link, databa
 
         await trap.deliver()
         await reaches(database_url, "late-key", "in_flight")
-        async with in_background(store.attempts.keep_giving_back()):
+        async with running_jobs_of(store.attempts):
             await reaches(database_url, "late-key", None)
 
 
@@ -85,6 +85,27 @@ async def test_connections_that_were_ended_while_idle_cost_no_request(store, dat
 
     await eventually(are_gone)
     assert await store.pay("key") is None
+
+
+class SlowToCloseLink(Link):
+    """Passes on a server's last words, but not the end of its connection."""
+
+    closed = 0
+
+    async def _relay_answers(self, *streams):
+        await super()._relay_answers(*streams)
+        self.closed += 1
+        await asyncio.Event().wait()
+
+
+@pytest.mark.one_server
+async def test_an_idle_connection_that_has_had_a_fatal_error_is_not_used(database_url):
+    async with SlowToCloseLink.to_database(database_url) as link, Store(link.url) as store:
+        assert await store.pay("first") is None
+        ended = await sql(database_url, f"SELECT pg_terminate_backend(pid) {SESSIONS}")
+        await eventually(lambda: link.closed == len(ended))
+        await sql(database_url, "SELECT")  # Meanwhile the driver reads the error.
+        assert await store.pay("second") is None
 
 
 @pytest.mark.one_server
@@ -176,7 +197,7 @@ async def test_a_row_that_stays_held_fails_closed(store, database_url):
     await store.pay("held")
     async with Store(database_url, timeout_s=0.5) as hasty, open_transaction(database_url, TOUCH):
         with pytest.raises(Unavailable):
-            await hasty.claim(new_claim("held"))
+            await hasty.records.claim(new_claim("held"))
 
 
 @pytest.mark.one_server
@@ -212,6 +233,6 @@ async def test_an_ending_that_can_never_be_written_leaves_its_key_in_doubt(datab
         async def has_lapsed():
             return (await store.records.read(bad.id)).state is State.LAPSED
 
-        async with in_background(store.attempts.keep_renewing()), asyncio.timeout(PATIENCE):
+        async with running_jobs_of(store.attempts), asyncio.timeout(PATIENCE):
             assert await asyncio.gather(*map(store.attempts.end, endings)) == [False, True]
             await eventually(has_lapsed)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from proxy.store import attempts
-from proxy.store.citus.placement import Placement, Shard, hash_of
-from proxy.store.failures import Misplaced
+from proxy.store.citus.shards import Placement, Shard, hash_of
+from proxy.store.diagnosis import Misplaced
 from tests.rig import sql
 from tests.store.support import ANSWER, keys
 
@@ -37,7 +37,7 @@ async def sharded(store, database_url):
     for statement in (*CATALOGUE, *tables):
         await sql(database_url, statement)
     nodes = store.database
-    nodes._meet({0: None})
+    nodes._update_workers({0: None})
     nodes.workers[1], nodes._placement = nodes.workers[0], Placement(SHARDS)
     return store
 
@@ -53,7 +53,7 @@ async def test_the_hash_is_that_of_postgres(database_url):
 async def test_each_node_has_its_own_batch_and_each_row_its_own_shard(sharded, database_url):
     assert await sharded.pay_all(keys("key", 100)) == [None] * 100
     assert await sharded.pay("lone", ttl_s=0.0) is None
-    assert await sharded.sweep(500) == 1
+    assert await sharded.retention.sweep(500) == 1
     commits = []
     for shard in SHARDS:
         rows = await sql(database_url, f"SELECT id, xmin::text FROM idempotency_records_{shard.id}")
@@ -61,15 +61,15 @@ async def test_each_node_has_its_own_batch_and_each_row_its_own_shard(sharded, d
         commits.append({commit for _, commit in rows})
     assert commits[0] == commits[2] != commits[1] == commits[3] and len(commits[0]) == 1
     for record in await sharded.pay_all(keys("key", 100)):
-        assert await sharded.response_of(record) == ANSWER
+        assert await sharded.records.response_of(record) == ANSWER
     assert await sql(database_url, "SELECT FROM idempotency_records") == []
 
 
 async def test_a_batch_is_never_split_over_two_commits(sharded):
     held = [await sharded.win(key) for key in keys("key", 10)]
     statement = attempts.SQL["release_if_owned"](
-        id=[each.id for each in held], attempt=[each.attempt for each in held]
+        ids=[each.id for each in held], attempt=[each.attempt for each in held]
     )
     with pytest.raises(Misplaced):
         await sharded.database.fetch_at_once(*statement)
-    assert await sharded.renew(held) == {each.attempt for each in held}
+    assert await sharded.attempts.renew(held) == {each.attempt for each in held}

@@ -13,11 +13,11 @@ from tests.rig import Cluster, sql
 from tests.store.support import (
     ANSWER,
     Store,
-    in_background,
     keys,
     new_claim,
     open_transaction,
     reaches,
+    running_jobs_of,
     states,
     success,
     waiting_for,
@@ -50,7 +50,7 @@ async def test_rows_that_arrive_together_share_a_commit_of_bounded_size(store, d
 async def test_a_batch_is_bounded_in_bytes(store, database_url):
     claims = await asyncio.gather(*map(store.win, keys("key", 17)))
     answer = Response(201, [], bytes(batcher.MAX_BYTES // 8))
-    endings = [AttemptResult(claim, Event.SUCCEED, status=201, answer=answer) for claim in claims]
+    endings = [AttemptResult(claim, Event.SUCCEED, status=201, response=answer) for claim in claims]
     await asyncio.gather(*map(store.attempts.end, endings))
     assert await rows_by_commit(database_url) == [8, 8, 1]
     assert await store.records.response_of(await store.records.read(claims[0].id)) == answer
@@ -73,7 +73,7 @@ async def test_a_claim_whose_caller_left_is_given_back(link, database_url):
         claiming.cancel()
         await trap.deliver()
         await reaches(database_url, "abandoned", "in_flight")
-        async with in_background(store.attempts.keep_giving_back()):
+        async with running_jobs_of(store.attempts):
             await reaches(database_url, "abandoned", None)
 
 
@@ -82,7 +82,9 @@ async def test_a_replay_writes_nothing():
         position = "SELECT pg_current_wal_insert_lsn(), pg_snapshot_xmax(pg_current_snapshot())"
         async with Store(cluster.url) as store:
             await store.pay_all(keys("key", 50))
-            await store.pay_all(keys("key", 50))  # the first reader tidies up after the writer
+            await store.pay_all(keys("key", 50))
+            # Any reader may prune the dead rows on a page, which writes WAL. This leaves it none.
+            await sql(cluster.url, "VACUUM")
             await sql(cluster.url, position)
             before = await sql(cluster.url, position)
             for _ in range(5):
@@ -126,7 +128,7 @@ async def test_the_sweeper_takes_what_has_expired_and_nothing_else(store, databa
     assert (
         1 <= await store.retention.sweep(1) <= max(1, len(store.database.workers) * 2)
     )  # for each shard
-    async with in_background(store.keep_sweeping()):
+    async with running_jobs_of(store.retention):
         await reaches(database_url, "expire", None)  # the last to have expired
     assert set(await states(database_url)) == {"fresh", "live", "hold", "retry", "lapsed"}
 

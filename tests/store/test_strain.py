@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import math
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -46,7 +46,7 @@ async def test_durability_is_only_ever_raised(database_url, given, used):
         claim = await store.win("key")
         assert (await store.search.details([claim.id]))[0].route == used
         async with store.database.exclusive() as connection:
-            assert await connection.fetchval("SHOW synchronous_commit") == used
+            assert await connection.fetch("SHOW synchronous_commit") == [(used,)]
 
 
 @pytest.mark.one_server
@@ -89,18 +89,16 @@ async def test_a_lost_standby_and_a_new_password():
             await sql(url, "ALTER SYSTEM SET synchronous_standby_names = 'absent'")
             await cluster.restart()
             for _ in range(4):
-                assert not await hasty.is_writable()
+                assert not await hasty.health.is_writable()
             assert len(await waiting_for(url, "SyncRep")) == 1
             await sql(url, "ALTER SYSTEM RESET synchronous_standby_names")
             await sql(url, "SELECT pg_reload_conf()")
-            await eventually(hasty.is_writable)
+            await eventually(hasty.health.is_writable)
 
             await sql(url, "ALTER ROLE postgres PASSWORD 'second'")
             store.close()
             assert not await store.health.is_writable()
-            database = SimpleNamespace(url=url.replace("first", "second"))
-            encryption = SimpleNamespace(keys=())
-            store.apply(SimpleNamespace(database=database, encryption=encryption, notify=()))
+            store.database.use(url.replace("first", "second"))
             assert await store.pay("key") is None
 
 
@@ -113,7 +111,7 @@ class NarrowLink(Link):
         data = await super()._read(reader)
         if len(data) > 30_000 and self.is_narrow:
             self.stalls = getattr(self, "stalls", 0) + 1
-            await reader.records.read()
+            await reader.read()
             return b""
         return data
 
@@ -129,7 +127,7 @@ async def test_an_answer_that_the_link_cannot_take_in_time(database_url, widens)
         large = await patiently(lambda: store.win(os.urandom(4).hex()))
         ending = asyncio.create_task(
             store.attempts.end(
-                AttemptResult(large, Event.SUCCEED, status=201, answer=answer), is_overdue.set
+                AttemptResult(large, Event.SUCCEED, status=201, response=answer), is_overdue.set
             )
         )
         await eventually(lambda: getattr(link, "stalls", 0))
@@ -153,19 +151,18 @@ async def test_a_slow_database_serves_what_it_can_and_refuses_the_rest_at_once(d
         except (Overloaded, Unavailable) as error:
             outcomes.append(type(error))
 
-    async with Store(database_url, timeout_s=3) as store, asyncio.TaskGroup() as callers:
-        await before_each(
-            database_url, "STATEMENT", "BEGIN PERFORM pg_sleep(0.5); RETURN NULL; END"
-        )
-        for burst in range(100):  # three times what it can take
-            for key in keys(f"burst {burst}", 75):
-                callers.create_task(offer(key))
-            await asyncio.sleep(0.05)
+    async with Store(database_url, timeout_s=9) as store:
+        slow = "BEGIN PERFORM pg_sleep(0.5); RETURN NULL; END"
+        await before_each(database_url, "STATEMENT", slow)
+        await store.win("shows how slow it is")
+        await asyncio.gather(*map(offer, keys("key", 12 * MAX_ROWS)))
+    served = outcomes.count(None)
+    assert 2 * MAX_ROWS <= served <= 6 * MAX_ROWS
+    assert outcomes == [Overloaded] * (12 * MAX_ROWS - served) + [None] * served
     [[commits]] = await sql(
-        database_url, "SELECT count(DISTINCT claimed_at) FROM idempotency_records"
+        database_url, "SELECT count(DISTINCT xmin::text) FROM idempotency_records"
     )
-    assert outcomes.count(None) >= 0.7 * commits * MAX_ROWS
-    assert outcomes.count(Overloaded) > outcomes.count(Unavailable)
+    assert commits == 1 + math.ceil(served / MAX_ROWS)
 
 
 async def test_an_unreadable_row_harms_only_its_own_key(store, database_url):

@@ -1,29 +1,27 @@
-"""The database as the store's parts see it: one server, or a Citus coordinator and its workers.
+"""Sends each statement to the right node.
 
 A statement that names its records `:id` or `:ids` goes straight to their node. The rest go to
-database.url. On plain Postgres there is only that one, node 0.
+database.url, which on Citus is the coordinator.
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from proxy.background import Job
 from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.address import DatabaseAddress
-from proxy.store.citus.placement import Placement, Shard
-from proxy.store.citus.rewriting import for_shards
+from proxy.store.citus.shards import Placement, Shard, for_shards
 from proxy.store.clock import Clock
 from proxy.store.database import Database, Row
-from proxy.store.failures import Misplaced
-from proxy.store.statements import Query
+from proxy.store.diagnosis import Misplaced
+from proxy.store.statements import Statement
 
 SQL = statements.load("citus")
 
-_LOOK_AT_CLOCK_S = 1.0
-_LOOK_AT_PLACEMENT_S = 5.0
+# The nodes hear of a shard's move one after another. The length of the pause is arbitrary.
 _AFTER_A_MOVE_S = 0.02
 
 # Otherwise the driver's look-up of array types takes half a second on each connection.
@@ -31,12 +29,12 @@ _ANY_NODE = {"citus.override_table_visibility": "off"}
 _COORDINATOR = {**_ANY_NODE, "plan_cache_mode": "force_custom_plan"}
 _WORKER = {**_ANY_NODE, "citus.enable_manual_changes_to_shards": "on"}
 
-_Visit = tuple[Database, tuple[Any, ...]]  # a node, and the arguments for its `fetch`
+_Call = tuple[Database, tuple[Any, ...]]  # a node, and the arguments for its `fetch`
 
 
 class _Worker(Database):
-    # What idempotency_hold_shards raises; and a shard's table, dropped after it has moved.
-    row_faults = Database.row_faults | {"IP001": Misplaced, "42P01": Misplaced}
+    # idempotency_hold_shards raises the first. The second means that a moved shard's table is gone.
+    row_errors = Database.row_errors | {"IP001": Misplaced, "42P01": Misplaced}
 
 
 class Nodes(Database):
@@ -47,32 +45,37 @@ class Nodes(Database):
         self._places: dict[int, tuple[str, int]] = {}  # the workers' hosts and ports
         self._is_known = False
         self._placement: Placement | None = None
-        self._rewritten: dict[tuple[str, int, int | None], Query] = {}
-        self._has_changed = asyncio.Event()
+        self._rewritten: dict[tuple[Statement, int, int | None], Statement] = {}
 
     def node_of(self, record_id: bytes) -> int:
         return self._placement.shard_of(record_id).node if self._placement else 0
 
+    def node_numbers(self) -> set[int]:
+        return {0, *self.workers}
+
     def is_lost(self, node: int) -> bool:
-        """Whether it is a worker that fails, for which the others should not be kept waiting."""
+        """Whether this is a failing worker node, which work for the others must not wait for."""
         return node in self.workers and self.workers[node].is_down
 
     def use(self, url: str) -> None:
-        """For new connections."""
+        """Uses this URL for new connections."""
         if url != self._url:
-            self._url, self.connector.address = url, DatabaseAddress.parse(url)
-            self._meet(self._places)
+            self._url, self.pool.address = url, DatabaseAddress.parse(url)
+            self._update_workers(self._places)
 
-    async def fetch(self, sql: str, *arguments: Any, timeout_s: float | None = None) -> list[Row]:
+    async def fetch(
+        self, sql: str | Statement, *arguments: Any, timeout_s: float | None = None
+    ) -> list[Row]:
+        """Runs a statement. If its records are on several nodes, each node commits by itself."""
         if not self._is_known:
             await self.learn()
-        if not (isinstance(sql, Query) and self._is_routed(sql)):
+        if not (isinstance(sql, Statement) and self._is_routed(sql)):
             return await super().fetch(sql, *arguments, timeout_s=timeout_s)
         give_up = time.monotonic() + (timeout_s or self.timeout_s) / 2
         while True:
-            visits = self._visits(sql, arguments)
+            calls = self._split_by_node(sql, arguments)
             try:
-                found = [await at.fetch(*its, timeout_s=timeout_s) for at, its in visits]
+                found = [await at.fetch(*call, timeout_s=timeout_s) for at, call in calls]
                 return [row for rows in found for row in rows]
             except Misplaced:
                 await self._catch_up()
@@ -80,64 +83,58 @@ class Nodes(Database):
                     raise
 
     async def fetch_at_once(
-        self, sql: str, *arguments: Any, timeout_s: float | None = None, is_bulky: bool = False
+        self,
+        sql: str | Statement,
+        *arguments: Any,
+        timeout_s: float | None = None,
+        is_bulky: bool = False,
     ) -> list[Row]:
-        """Its records must be on one node, since it is one commit."""
+        """Tries once, as `Database.run` does. In one commit, all records must share a node."""
         if not self._is_known:
             await self.learn()
-        if not (self._placement and isinstance(sql, Query) and self._is_routed(sql)):
-            return await self._run(sql, *arguments, timeout_s=timeout_s, is_bulky=is_bulky)
-        [(node, its), *others] = self._visits(sql, arguments)
-        if others:
-            raise Misplaced("a shard moved while its records were queued")
+        node: Database = self
+        statement = (sql, *arguments)
+        if self._placement and isinstance(sql, Statement) and self._is_routed(sql):
+            [(node, statement), *others] = self._split_by_node(sql, arguments)
+            if others:
+                raise Misplaced("a shard moved while its records were queued")
         try:
-            return await node.fetch_at_once(*its, timeout_s=timeout_s, is_bulky=is_bulky)
+            run = node.run_bulky if is_bulky else node.run
+            return await run(*statement, timeout_s=timeout_s)
         except Misplaced:
             await self._catch_up()
             raise
 
     async def fetch_everywhere(
-        self, sql: Query, *arguments: Any, timeout_s: float | None = None
+        self, sql: Statement, *arguments: Any, timeout_s: float | None = None
     ) -> list[Row]:
-        """For background work. On Citus: the rows of each shard that answers, in no order."""
+        """For background work. On Citus it runs on every shard, and skips the nodes that fail."""
         if not self._is_known:
             await self.learn()
         if not self._is_sharded(sql):
             return await super().fetch(sql, *arguments, timeout_s=timeout_s)
         failures: list[Unavailable] = []
 
-        async def ask(node: Database, its: tuple[Any, ...]) -> list[Row]:
+        async def ask(node: Database, call: tuple[Any, ...]) -> list[Row]:
             try:
-                return await node.fetch(*its, timeout_s=timeout_s)
+                return await node.fetch(*call, timeout_s=timeout_s)
             except Unavailable as error:
                 failures.append(error)
                 return []
 
         nodes = [node for node in self.workers if not self.is_lost(node)] or list(self.workers)
-        found = await asyncio.gather(*(ask(*self._visit(sql, arguments, node)) for node in nodes))
+        found = await asyncio.gather(*(ask(*self._call_on(sql, arguments, node)) for node in nodes))
         if any(isinstance(each, Misplaced) for each in failures):
             await self._catch_up()
         if len(failures) == len(nodes):
             raise failures[0]
         return [row for rows in found for row in rows]
 
-    async def for_each_node(self, job: Callable[[int], Coroutine[Any, Any, None]]) -> None:
-        """Runs `job` once for each node, present or future, until cancelled."""
-        started: set[int] = set()
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                for node in {0, *self.workers} - started:
-                    started.add(node)
-                    tasks.create_task(job(node))
-                await self._has_changed.wait()
-
-    async def keep_watching(self) -> None:
-        async def watch_clock(node: int) -> None:
-            await _repeat(lambda: self.look_at_clock(node), _LOOK_AT_CLOCK_S)
-
-        await asyncio.gather(
-            self.for_each_node(watch_clock), _repeat(self.learn, _LOOK_AT_PLACEMENT_S)
-        )
+    def jobs(self) -> list[Job]:
+        return [
+            Job(self.look_at_clock, every_s=1, rest=0, for_each=self.node_numbers),
+            Job(self.learn, every_s=5, rest=0),
+        ]
 
     async def look_at_clock(self, node: int) -> None:
         if node == 0:
@@ -147,84 +144,77 @@ class Nodes(Database):
 
     async def learn(self) -> None:
         """Reads where the shards are."""
-        [[is_distributed]] = await self._run(*SQL["is_distributed"]())
-        if is_distributed and not self.connector.settings.items() >= _COORDINATOR.items():
-            self.connector.settings |= _COORDINATOR
+        [[is_distributed]] = await self.run(*SQL["is_distributed"]())
+        if is_distributed and not self.pool.settings.items() >= _COORDINATOR.items():
+            self.pool.settings |= _COORDINATOR
             super().close()
-        rows = await self._run(*SQL["placement"]()) if is_distributed else []
+        rows = await self.run(*SQL["placement"]()) if is_distributed else []
         self._is_known = True
-        self._meet({row["node"]: (row["host"], row["port"]) for row in rows})
+        self._update_workers({row["node"]: (row["host"], row["port"]) for row in rows})
         shards = [
             Shard(shard, least, most, node, tuple(zip(tables, names_there, strict=True)))
             for shard, least, most, node, _, _, tables, names_there in rows
         ]
         if shards != (self._placement.shards if self._placement else []):
             self._placement, self._rewritten = Placement(shards) if shards else None, {}
-            self._has_changed.set()
-            self._has_changed.clear()
 
     def close(self) -> None:
         super().close()
         for worker in self.workers.values():
             worker.close()
 
-    def _meet(self, places: dict[int, tuple[str, int]]) -> None:
+    def _update_workers(self, places: dict[int, tuple[str, int]]) -> None:
         for node in self.workers.keys() - places.keys():
             self.workers.pop(node).close()
-        own = self.connector
+        own = self.pool
         for node, place in places.items():
-            address = own.address.at(*place) if node else own.address  # it may hold shards too
+            address = own.address.at(*place) if node else own.address  # Node 0 may hold shards too.
             if (worker := self.workers.get(node)) is None:
                 worker = self.workers[node] = _Worker(address, timeout_s=self.timeout_s)
-                worker.connector.settings |= _WORKER
-                worker.connector.pooler = own.pooler and not node
-                its_own = Clock(node, worker.fetch_at_once, self._run, self.lease_s)
-                worker.clock = its_own if node else self.clock
+                worker.pool.settings |= _WORKER
+                worker.pool.pooler = own.pooler and not node
+                clock = Clock(node, worker.run, self.run, self.lease_s)
+                worker.clock = clock if node else self.clock
             elif place != self._places[node]:
                 worker.close()
-            worker.connector.address = address
+            worker.pool.address = address
         self._places = places
 
     async def _catch_up(self) -> None:
         await asyncio.sleep(_AFTER_A_MOVE_S)  # the nodes hear of a move one after another
         await self.learn()
 
-    def _is_routed(self, query: Query) -> bool:
-        return query.ids is not None and self._is_sharded(query)
+    def _is_routed(self, query: Statement) -> bool:
+        return query.id_name is not None and self._is_sharded(query)
 
-    def _is_sharded(self, query: Query) -> bool:
+    def _is_sharded(self, query: Statement) -> bool:
         return self._placement is not None and self._placement.tables >= query.tables > set()
 
-    def _visits(self, query: Query, arguments: Sequence[Any]) -> list[_Visit]:
+    def _split_by_node(self, query: Statement, arguments: Sequence[Any]) -> list[_Call]:
         """Each node gets only its own ids, and refuses any that it does not hold."""
-        assert self._placement
-        at = query.names.index("id" if "id" in query.names else "ids")
+        assert self._placement and query.id_name
+        at = query.names.index(query.id_name)
         ids, shard_of = arguments[at], self._placement.shard_of
         by_node: dict[int, list[bytes]] = {}
         for record_id in [ids] if isinstance(ids, bytes) else ids:
             by_node.setdefault(shard_of(record_id).node, []).append(record_id)
-        visits = []
+        calls = []
         for node, own in by_node.items():
             first = shard_of(own[0])
             only = first if all(shard_of(each) is first for each in own) else None
-            its = (*arguments[:at], own, *arguments[at + 1 :]) if len(by_node) > 1 else arguments
-            visits.append(self._visit(query, its, node, only))
-        return visits
+            narrowed = (
+                (*arguments[:at], own, *arguments[at + 1 :]) if len(by_node) > 1 else arguments
+            )
+            calls.append(self._call_on(query, narrowed, node, only))
+        return calls
 
-    def _visit(
-        self, query: Query, arguments: Sequence[Any], node: int, only: Shard | None = None
-    ) -> _Visit:
-        """For one shard or for all of the node's, so that there are few statements to prepare."""
+    def _call_on(
+        self, query: Statement, arguments: Sequence[Any], node: int, only: Shard | None = None
+    ) -> _Call:
+        """Rewrites for one shard or for all the node's, so that few statements need preparing."""
         assert self._placement
         key = (query, node, only.id if only else None)
-        if (its := self._rewritten.get(key)) is None:
+        if (rewritten := self._rewritten.get(key)) is None:
             shards = [only] if only else self._placement.by_node[node]
-            its = self._rewritten[key] = for_shards(query, shards)
-        return self.workers[node], (its, *arguments)
-
-
-async def _repeat(step: Callable[[], Awaitable[None]], pause_s: float) -> None:
-    while True:
-        with contextlib.suppress(Unavailable):
-            await step()
-        await asyncio.sleep(pause_s)
+            rewritten = self._rewritten[key] = for_shards(query, shards)
+        return self.workers[node], (rewritten, *arguments)

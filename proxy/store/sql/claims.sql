@@ -1,13 +1,14 @@
--- What a request does to a record. Batches arrive sorted by id, against deadlocks.
+-- Claiming keys and reading records. Batches arrive sorted by id, so that two cannot deadlock.
 
 -- name: claim_or_read
 -- A winner's row has a null state. DO NOTHING locks no losing row and writes no WAL for it, so a
 -- replay writes nothing. A row that changed during the statement may be in neither half of the
--- result, and the caller must look again; or in both, and is won.
+-- result, and must then be tried again. If it is in both halves, the claim won.
 WITH {durably},
 batch AS (
     SELECT {claims},
-        alike(:deadline_s::float8) AS deadline_s, alike(:doubt_ttl_s::float8) AS doubt_ttl_s
+        unnest(:deadline_s::float8[]) AS deadline_s,
+        unnest(:doubt_ttl_s::float8[]) AS doubt_ttl_s
 ),
 won AS (
     INSERT INTO idempotency_records (
@@ -22,14 +23,14 @@ won AS (
     RETURNING id
 )
 SELECT {record} FROM idempotency_records AS r
-WHERE (SELECT count(*) FROM won) < cardinality(:id) AND id = ANY (:id)
+WHERE (SELECT count(*) FROM won) < cardinality(:ids) AND id = ANY (:ids)
 UNION ALL
 SELECT id, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM won;
 
 -- name: read
 SELECT {record} FROM idempotency_records AS r WHERE id = ANY (:ids);
 
--- name: read_answer
+-- name: read_response
 SELECT answer FROM idempotency_records WHERE id = :id AND attempt = :attempt;
 
 -- name: delete_if_expired

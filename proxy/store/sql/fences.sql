@@ -14,8 +14,11 @@
 -- Returns the ids that now hold a fence. A real record is left as it is.
 WITH {durably},
 batch AS (
-    SELECT each(:id::bytea) AS id, each(:attempt::uuid) AS attempt, each(:behind::bytea) AS behind,
-        alike(:marks::text) AS marks, alike(:check_in_s::float8) AS check_in_s
+    SELECT unnest(:ids::bytea[]) AS id,
+        unnest(:attempt::uuid[]) AS attempt,
+        unnest(:behind::bytea[]) AS behind,
+        unnest(:marks::text[]) AS marks,
+        unnest(:check_in_s::float8[]) AS check_in_s
 )
 INSERT INTO idempotency_records AS r (
     id, attempt, keying, answer, terms, state, key, route, method, path, fingerprint,

@@ -1,27 +1,28 @@
--- What many statements say, said once. Each statement calls idempotency_records `r`.
+-- Pieces of SQL that several statements share. A statement writes {name} to include one, and must
+-- call idempotency_records `r`. clock.py explains the :clock_ parameters.
 
 -- name: steady_now
--- now(), but for a step forward that nobody has noticed yet. See clock.py.
+-- now(), capped at a second past what the proxy expects, in case the clock has just jumped ahead.
 least(now(), to_timestamp(:clock_predicted::float8 + 1))
 
 -- name: margin
--- Which of the margins is r's: the sum of the clock's steps since its claim.
+-- The index of r's margin, which is how far the clock has jumped ahead since r was claimed.
 width_bucket(date_part('epoch', r.claimed_at), :clock_claims::float8[])
 
 -- name: now
 -- The time against which r's deadline and expiry are read.
-({steady_now} /* if stepped */ - make_interval(
+({steady_now} - make_interval(
     secs => (:clock_margins::float8[])[1 + {margin}]
-) /* end */)
+))
 
 -- name: lease_now
--- And its lease, to which only the steps since its last renewal matter.
-({steady_now} /* if stepped */ - make_interval(secs => (:clock_margins::float8[])[1 + greatest(
+-- The time against which r's lease is read. Only the jumps since its last renewal count.
+({steady_now} - make_interval(secs => (:clock_margins::float8[])[1 + greatest(
     {margin}, width_bucket(date_part('epoch', r.lease_until), :clock_leases::float8[])
-)]) /* end */)
+)]))
 
 -- name: state
--- By the names in proxy/core/transitions.py.
+-- The record's state now, by the names in proxy/core/transitions.py.
 CASE
     WHEN r.expires_at <= {now} THEN 'expired'
     WHEN r.state = 'in_flight' AND r.lease_until <= {lease_now} THEN 'lapsed'
@@ -32,34 +33,43 @@ END
 {state} IN ('lapsed', 'in_doubt')
 
 -- name: is_owned
--- In flight, or lapsed.
+-- The attempt's owner may still end it: the record is in flight or lapsed, and has not expired.
 r.state = 'in_flight' AND (r.expires_at <= {now}) IS NOT TRUE
 
 -- name: durably
--- Every write that the promise rests on joins this. A step back counts only once it is noticed.
+-- Every write that must survive a crash joins this. The function makes the commit synchronous and
+-- returns now(), which is kept from falling behind if the clock has just jumped back.
 clock AS MATERIALIZED (
     SELECT greatest(idempotency_durable_now(), to_timestamp(:clock_predicted::float8 - 1)) AS now
 )
 
 -- name: record
--- A Record. A large answer is left out, so that no batch waits for it.
+-- The columns of a Record. A large response is read separately, so that no batch waits for it.
 r.id, {state} AS state, r.attempt::text, r.attempts, r.owner, r.fingerprint, r.terms,
 date_part('epoch', {now} - coalesce(r.completed_at, r.claimed_at)) AS age_s,
 r.status, octet_length(r.answer) AS answer_size,
 CASE WHEN octet_length(r.answer) <= 16384 THEN r.answer END AS answer
 
 -- name: claims
--- A batch of Claims, as columns of a SELECT.
-each(:id::bytea) AS id, each(:attempt::uuid) AS attempt, each(:key::text) AS key,
-each(:path::text) AS path, each(:origin::text) AS origin, each(:owner::bytea) AS owner,
-each(:fingerprint::bytea) AS fingerprint, each(:remembered::bytea) AS remembered,
-alike(:route::text) AS route, alike(:method::text) AS method, alike(:terms::text) AS terms,
-alike(:keying::text) AS keying
+-- A batch of claims, as the columns of a SELECT. Each parameter is an array with one element for
+-- each claim, and Postgres unnests them side by side.
+unnest(:ids::bytea[]) AS id,
+unnest(:attempt::uuid[]) AS attempt,
+unnest(:key::text[]) AS key,
+unnest(:path::text[]) AS path,
+unnest(:origin::text[]) AS origin,
+unnest(:owner::bytea[]) AS owner,
+unnest(:fingerprint::bytea[]) AS fingerprint,
+unnest(:remembered::bytea[]) AS remembered,
+unnest(:route::text[]) AS route,
+unnest(:method::text[]) AS method,
+unnest(:terms::text[]) AS terms,
+unnest(:keying::text[]) AS keying
 
 -- name: claimed
 -- The columns that {claims} fills.
 id, attempt, key, path, origin, owner, fingerprint, remembered, route, method, terms, keying
 
 -- name: is_fence
--- The row is no record. See fences.sql.
+-- The row is a fence and not a record. See fences.sql.
 r.terms = 'fence'

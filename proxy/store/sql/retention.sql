@@ -1,4 +1,25 @@
--- Dropping old audit entries and events. It only frees space.
+-- Deleting expired records, old audit entries and old events. This only frees space.
+
+-- name: sweep_expired
+-- The condition is repeated outside the subquery, since the key may be claimed again meanwhile.
+WITH {durably},
+swept AS (
+    DELETE FROM idempotency_records AS r USING clock
+    WHERE id = ANY (ARRAY(
+            SELECT id FROM idempotency_records WHERE expires_at <= now()
+            ORDER BY expires_at LIMIT :limit
+        ))
+        AND {state} = 'expired'
+    RETURNING 1
+)
+SELECT count(*) FROM swept;
+
+-- name: sweep_shadow_doubts
+DELETE FROM idempotency_shadow_doubts
+WHERE expires_at <= now() AND id = ANY (ARRAY(
+    SELECT id FROM idempotency_shadow_doubts WHERE expires_at <= now()
+    ORDER BY expires_at LIMIT :limit
+));
 
 -- name: may_drop_audit
 SELECT has_table_privilege('idempotency_audit', 'DELETE');
@@ -29,7 +50,7 @@ WITH dropped AS (
 SELECT count(*) FROM dropped;
 
 -- name: drop_undelivered
--- With them go the ends of doubts that nobody queued, because `notify` was taken out.
+-- This also deletes settled doubts whose event was never queued, because `notify` was removed.
 WITH dropped AS (
     DELETE FROM idempotency_events AS e
     WHERE e.record_id = ANY (ARRAY(

@@ -3,8 +3,10 @@
 -- name: add_completed_if_absent
 WITH {durably},
 batch AS (
-    SELECT {claims}, alike(:ttl_s::float8) AS ttl_s,
-        each(:status::smallint) AS status, each(:answer::bytea) AS answer
+    SELECT {claims},
+        unnest(:ttl_s::float8[]) AS ttl_s,
+        unnest(:status::smallint[]) AS status,
+        unnest(:answer::bytea[]) AS answer
 )
 INSERT INTO idempotency_records (
     {claimed}, state, status, answer,
