@@ -75,7 +75,7 @@ async def test_a_step_forward_ends_nothing_early_and_delays_nothing_new(cluster)
             for key in ("dead before", "dead meanwhile", "dead between"):
                 await lapses(newcomer, key)
             await newcomer.pay("brief", ttl_s=0.0)
-            assert await newcomer.sweep(500) == 1
+            assert await newcomer.retention.sweep(500) == 1
 
 
 async def test_an_owner_that_outlives_a_step_and_then_dies_lapses(cluster):

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import hashlib
+from pathlib import Path
 
+import asyncpg
 import pytest
 
 from proxy.store import Store, schema
@@ -21,6 +23,25 @@ RELEASED = {
     "0005_clock.sql": "7e8e73c543c2c98489d8365085f1ce93e9d7a5e52202e20910a4910ae2495b87",
 }
 
+SCHEMA = Path(schema.__file__).parent / "sql" / "schema.sql"
+DESCRIBE = """
+WITH tables AS (
+    SELECT * FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind = 'r'
+)
+SELECT concat_ws(' ', relname, relpersistence, reloptions) FROM tables
+UNION ALL
+SELECT concat_ws(' ', table_name, column_name, udt_name, 'nullable:', is_nullable, column_default)
+FROM information_schema.columns WHERE table_schema = 'public'
+UNION ALL
+SELECT relname || ' ' || pg_get_constraintdef(c.oid)
+FROM pg_constraint AS c JOIN tables ON tables.oid = conrelid
+UNION ALL
+SELECT pg_get_triggerdef(t.oid) FROM pg_trigger AS t JOIN tables ON tables.oid = tgrelid
+UNION ALL
+SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
+UNION ALL
+SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'public'::regnamespace"""
+
 
 @pytest.fixture
 async def database(database_url):
@@ -32,6 +53,23 @@ def test_a_released_migration_never_changes():
     texts = {file.name: file.read_text(encoding="utf-8") for file in schema.shipped()}
     digests = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
     assert digests.items() >= RELEASED.items()
+
+
+async def test_schema_sql_is_what_the_migrations_make(database, database_url):
+    await database.schema.migrate()
+    migrated = {line for (line,) in await sql(database_url, DESCRIBE)}
+    connection = await asyncpg.connect(database_url)
+    try:
+        await connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        await connection.execute(SCHEMA.read_text(encoding="utf-8"))
+    finally:
+        await connection.close()
+    described = {line for (line,) in await sql(database_url, DESCRIBE)}
+    assert "idempotency_records PRIMARY KEY (id)" in migrated
+    assert described == migrated, (
+        f"After adding a migration, make the same change by hand in {SCHEMA}.\n"
+        f"Add: {sorted(migrated - described)}\nRemove: {sorted(described - migrated)}"
+    )
 
 
 async def test_of_many_at_once_one_migrates(database_url):

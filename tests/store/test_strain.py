@@ -154,10 +154,12 @@ async def test_a_slow_database_serves_what_it_can_and_refuses_the_rest_at_once(d
     async with Store(database_url, timeout_s=9) as store:
         slow = "BEGIN PERFORM pg_sleep(0.5); RETURN NULL; END"
         await before_each(database_url, "STATEMENT", slow)
-        await store.win("shows how slow it is")
+        for key in keys("shows how slow it is", 4):
+            await store.win(key)
+        # It admits what it expects to write in 3 s: seven batches at most, on any machine.
         await asyncio.gather(*map(offer, keys("key", 12 * MAX_ROWS)))
     served = outcomes.count(None)
-    assert 2 * MAX_ROWS <= served <= 6 * MAX_ROWS
+    assert 2 * MAX_ROWS <= served <= 7 * MAX_ROWS
     assert outcomes == [Overloaded] * (12 * MAX_ROWS - served) + [None] * served
     [[commits]] = await sql(
         database_url, "SELECT count(DISTINCT xmin::text) FROM idempotency_records"

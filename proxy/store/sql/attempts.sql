@@ -7,8 +7,7 @@
 -- name: renew_if_owned
 WITH {durably},
 batch AS (
-    SELECT unnest(:ids::bytea[]) AS id,
-        unnest(:attempt::uuid[]) AS attempt,
+    SELECT {attempts},
         unnest(:doubt_ttl_s::float8[]) AS doubt_ttl_s
 )
 UPDATE idempotency_records AS r
@@ -21,8 +20,7 @@ RETURNING r.attempt::text;
 -- name: complete_if_owned
 WITH {durably},
 batch AS (
-    SELECT unnest(:ids::bytea[]) AS id,
-        unnest(:attempt::uuid[]) AS attempt,
+    SELECT {attempts},
         unnest(:answer::bytea[]) AS answer,
         unnest(:status::smallint[]) AS status,
         unnest(:ttl_s::float8[]) AS ttl_s
@@ -37,8 +35,7 @@ RETURNING r.attempt::text;
 -- name: doubt_if_owned
 WITH {durably},
 batch AS (
-    SELECT unnest(:ids::bytea[]) AS id,
-        unnest(:attempt::uuid[]) AS attempt,
+    SELECT {attempts},
         unnest(:reason::text[]) AS reason,
         unnest(:doubt_ttl_s::float8[]) AS doubt_ttl_s
 )
@@ -51,10 +48,7 @@ RETURNING r.attempt::text;
 
 -- name: release_if_owned
 WITH {durably},
-batch AS (
-    SELECT unnest(:ids::bytea[]) AS id,
-        unnest(:attempt::uuid[]) AS attempt
-)
+batch AS (SELECT {attempts})
 DELETE FROM idempotency_records AS r
 USING clock, batch
 WHERE r.id = ANY (:ids) AND r.id = batch.id AND r.attempt = batch.attempt AND {is_owned}

@@ -70,6 +70,13 @@ unnest(:keying::text[]) AS keying
 -- The columns that {claims} fills.
 id, attempt, key, path, origin, owner, fingerprint, remembered, route, method, terms, keying
 
+-- name: attempts
+-- A batch of attempts, like {claims}. Nothing reads `position`. It makes the planner expect many
+-- rows, and so choose a hash join. With a nested loop, a full batch costs four times the CPU.
+unnest(:ids::bytea[]) AS id,
+unnest(:attempt::uuid[]) AS attempt,
+generate_series(1, cardinality(:ids)) AS position
+
 -- name: is_fence
 -- The row is a fence and not a record. See fences.sql.
 r.terms = 'fence'
