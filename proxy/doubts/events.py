@@ -1,56 +1,70 @@
-"""`notify`: noticing that doubts open and end, and delivering each event at least once."""
+"""`notify`: finding the doubts that open and end, and delivering each event at least once.
+
+Events wait in Postgres, and any proxy may deliver them. Each is sent by a task of its own, so an
+event on which the receiver hangs takes up one connection and delays no other event.
+"""
 
 import asyncio
 import json
-import random
 import time
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 from standardwebhooks import Webhook
 
 from proxy.background import Job
 from proxy.config import Settings
+from proxy.doubts.probes.endpoints import requested_pause_s
 from proxy.errors import NoResponse
 from proxy.messages import Fetch, OutboundRequest
-from proxy.store import Store, Unavailable
-from proxy.store.events import Notice
+from proxy.store import Store
+from proxy.store.doubts import NEWEST
+from proxy.store.events import QueuedEvent
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 
-_WATCH_PAUSE_S, _MAX_WATCH_PAUSE_S = 0.4, 2.0
-_REST_PER_SECOND_WATCHED = 10
-_COUNT_PAUSE_S = 2.0
-
-_AT_ONCE = 64  # to one receiver
+# docs/doubt.md promises these four.
+_SCAN_EVERY_S = 0.4
 _TIMEOUT_S = 10.0
-_RESERVED_S = 20.0  # after this, another proxy may take an event over
+_MAX_RETRY_S = 3600.0
+_MAX_PAUSE_S = 300.0  # of all deliveries to a receiver, after its Retry-After
+
+_FULL_SCAN_EVERY_S = _COUNT_EVERY_S = 2.0  # Arbitrary.
+_RESERVED_S = 2 * _TIMEOUT_S  # After this, another proxy may take an event over.
+
+# A worker starts up to 256 events a second for a receiver, and 64 while it fails. If one in twenty
+# hangs until the timeout, those hold half of the connections.
+_STARTED_AT_ONCE, _MAX_CONNECTIONS = 64, 256
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _FAILING_PAUSE_S = 0.25, 0.5, 1.0
 
 
 def retry_in_s(age_s: float) -> float:
-    """With the timeout and a pause, tries are under a minute apart for the first ten."""
-    return min(max(age_s / 2, 1.0), 30.0) if age_s < 600 else min(age_s / 10, 3600.0)
+    """Even after a timeout, tries are under a minute apart for an event's first ten minutes."""
+    return min(max(age_s / 2, 1.0), 30.0) if age_s < 600 else min(age_s / 10, _MAX_RETRY_S)
 
 
-def request_for(notice: Notice, url: str, secret: str) -> OutboundRequest:
+def request_for(event: QueuedEvent, url: str, secret: str) -> OutboundRequest:
     data: dict[str, object] = {
-        "key": notice.key,
-        "route": notice.route,
-        "attempt": notice.attempt,
-        "remembered": notice.remembered,
+        "key": event.key,
+        "route": event.route,
+        "attempt": event.attempt,
+        "remembered": event.remembered,
     }
-    if notice.type == "doubt.settled":
-        data |= {"action": notice.action, "status": notice.status, "actor": notice.actor}
-    elif notice.type == "late_success":
-        data |= {"status": notice.status, "reason": notice.reason}
+    if event.type == "doubt.settled":
+        data |= {"action": event.action, "status": event.status, "actor": event.actor}
+    elif event.type == "late_success":
+        data |= {"status": event.status, "reason": event.reason}
     else:
-        data["reason"] = notice.reason
-    timestamp = notice.at.isoformat(timespec="microseconds").replace("+00:00", "Z")
-    body = json.dumps({"type": notice.type, "timestamp": timestamp, "data": data})
-    event_id, now = f"msg_{notice.event.replace('-', '')}", datetime.now(UTC)
+        data["reason"] = event.reason
+    timestamp = event.at.isoformat(timespec="microseconds").replace("+00:00", "Z")
+    body = json.dumps({"type": event.type, "timestamp": timestamp, "data": data})
+    event_id, now = f"msg_{event.event.replace('-', '')}", datetime.now(UTC)
     headers = [
         (b"Content-Type", b"application/json"),
+        (b"User-Agent", b"idempotency-proxy"),
         (b"webhook-id", event_id.encode()),
         (b"webhook-timestamp", b"%d" % now.timestamp()),
         (b"webhook-signature", Webhook(secret).sign(event_id, now, body).encode()),
@@ -58,87 +72,119 @@ def request_for(notice: Notice, url: str, secret: str) -> OutboundRequest:
     return OutboundRequest("POST", "", headers, body.encode(), url, _TIMEOUT_S, needs_body=False)
 
 
-class Notifier:
-    """Each receiver has a task of its own, so that a dead one holds up no other."""
+class _Failure(NamedTuple):
+    cause: str
+    retry_after_s: float = 0.0
 
+
+@dataclass
+class _Receiver:
+    sending: dict[asyncio.Task[_Failure | None], QueuedEvent] = field(default_factory=dict)
+    is_failing: bool = False
+    paused_until: float = 0.0
+
+    def close(self) -> None:
+        for task in self.sending:
+            task.cancel()
+
+
+class Notifier:
     def __init__(self, store: Store, fetch: Fetch, settings: Settings) -> None:
         self._store, self._fetch = store, fetch
-        self._count_at = 0.0
+        self._receivers: dict[str, _Receiver] = {}
         self.apply(settings)
 
     def apply(self, settings: Settings) -> None:
         self._secrets = {each.url: each.secret for each in settings.notify}
+        for url in self._receivers.keys() - self._secrets.keys():
+            self._receivers.pop(url).close()
         if not self._secrets:
             metrics.EVENTS_PENDING.set(0)
         for result in ("delivered", "failed", "dropped"):
             metrics.EVENTS.labels(result)
 
+    def close(self) -> None:
+        for receiver in self._receivers.values():
+            receiver.close()
+
     def jobs(self) -> list[Job]:
-        return [Job(self.run, every_s=1)]
-
-    async def run(self) -> None:
-        couriers: dict[str, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                couriers = {url: task for url, task in couriers.items() if not task.done()}
-                for url in self._secrets.keys() - couriers.keys():
-                    couriers[url] = tasks.create_task(self._keep_delivering(url))
-                began, has_more = time.monotonic(), False
-                if self._secrets:
-                    with suppress(Unavailable):
-                        has_more = await self._watch()
-                worked_s = time.monotonic() - began
-                rest_s = min(worked_s * _REST_PER_SECOND_WATCHED, _MAX_WATCH_PAUSE_S)
-                least_s = _WATCH_PAUSE_S * random.uniform(0.75, 1.25)  # proxies drift apart
-                await asyncio.sleep(worked_s if has_more else max(rest_s, least_s))
-
-    async def _watch(self) -> bool:
-        has_more = (
-            await self._store.events.notice_opened() | await self._store.events.notice_settled()
-        )
-        if time.monotonic() >= self._count_at:
-            self._count_at = time.monotonic() + _COUNT_PAUSE_S
-            metrics.EVENTS_PENDING.set(await self._store.events.count_pending())
-        return has_more
-
-    async def _keep_delivering(self, url: str) -> None:
-        was_failing = False
-        while (secret := self._secrets.get(url)) is not None:
-            pause_s = _IDLE_PAUSE_S
-            with suppress(Unavailable):
-                if notices := await self._store.events.take_notices(url, _AT_ONCE, _RESERVED_S):
-                    failures = await self._deliver(notices, url, secret)
-                    is_failing = len(failures) == len(notices)
-                    if is_failing != was_failing:
-                        self._log_change(url, failures[0] if is_failing else None)
-                    was_failing = is_failing
-                    pause_s = _FAILING_PAUSE_S if is_failing else _BUSY_PAUSE_S
-            await asyncio.sleep(pause_s)
-
-    async def _deliver(self, notices: list[Notice], url: str, secret: str) -> list[str]:
-        """Gives the cause of each failure."""
-        causes = await asyncio.gather(*(self._send(each, url, secret) for each in notices))
-        failures = [cause for cause in causes if cause]
-        metrics.EVENTS.labels("delivered").inc(len(notices) - len(failures))
-        metrics.EVENTS.labels("failed").inc(len(failures))
-        waits_s = [
-            retry_in_s(notice.age_s) if cause else None
-            for notice, cause in zip(notices, causes, strict=True)
+        events = self._store.events
+        scans: list[tuple[str, Callable[[], Awaitable[int]], float]] = [
+            ("newest opened", partial(events.notice_opened, NEWEST), _SCAN_EVERY_S),
+            ("all opened", events.notice_opened, _FULL_SCAN_EVERY_S),
+            ("settled", events.notice_settled, _SCAN_EVERY_S),
         ]
-        await self._store.events.note_tries(notices, waits_s)
-        return failures
+        return [
+            *(Job(partial(self._scan, *each), _SCAN_EVERY_S) for each in scans),
+            Job(self._count_pending, _SCAN_EVERY_S),
+            Job(self._deliver, _IDLE_PAUSE_S, for_each=lambda: self._secrets.keys()),
+        ]
 
-    async def _send(self, notice: Notice, url: str, secret: str) -> str | None:
+    async def _scan(
+        self, name: str, scan: Callable[[], Awaitable[int]], every_s: float
+    ) -> float | None:
+        if not self._secrets:
+            return None
+        return (await self._store.doubts.run_scan(f"events: {name}", scan, every_s)).wait_s
+
+    async def _count_pending(self) -> float | None:
+        """One proxy counts, and all that have the same receivers show its result."""
+        if not self._secrets:
+            return None
+        events = self._store.events
+        name = f"events: pending for {' '.join(events.receivers)}"
+        scan = await self._store.doubts.run_scan(name, events.count_pending, _COUNT_EVERY_S)
+        metrics.EVENTS_PENDING.set(scan.rows_read if self._secrets else 0)
+        return scan.wait_s
+
+    async def _deliver(self, url: str) -> float:
+        """Stores the results of the requests that have ended, and starts more."""
+        if (secret := self._secrets.get(url)) is None:
+            return _IDLE_PAUSE_S
+        receiver = self._receivers.setdefault(url, _Receiver())
+        await self._store_results(url, receiver)
+        room = min(_STARTED_AT_ONCE, _MAX_CONNECTIONS - len(receiver.sending))
+        if room and time.monotonic() >= receiver.paused_until:
+            for event in await self._store.events.take_notices(url, room, _RESERVED_S):
+                receiver.sending[asyncio.create_task(self._send(event, url, secret))] = event
+        if receiver.is_failing:
+            return _FAILING_PAUSE_S
+        return _BUSY_PAUSE_S if receiver.sending else _IDLE_PAUSE_S
+
+    async def _store_results(self, url: str, receiver: _Receiver) -> None:
+        if not (ended := [task for task in receiver.sending if task.done()]):
+            return
+        events = [receiver.sending.pop(task) for task in ended]
+        results = [task.result() for task in ended]
+        failures = [each for each in results if each]
+        metrics.EVENTS.labels("delivered").inc(len(events) - len(failures))
+        metrics.EVENTS.labels("failed").inc(len(failures))
+        if (is_failing := len(failures) == len(events)) != receiver.is_failing:
+            receiver.is_failing = is_failing
+            self._log_change(url, failures[0].cause if is_failing else None)
+        if pause_s := max((each.retry_after_s for each in failures), default=0):
+            until = time.monotonic() + min(pause_s, _MAX_PAUSE_S)
+            receiver.paused_until = max(receiver.paused_until, until)
+        waits_s = [
+            max(retry_in_s(event.age_s), failure.retry_after_s) if failure else None
+            for event, failure in zip(events, results, strict=True)
+        ]
+        await self._store.events.note_tries(events, waits_s)
+
+    async def _send(self, event: QueuedEvent, url: str, secret: str) -> _Failure | None:
         try:
-            status = (await self._fetch(request_for(notice, url, secret))).status
+            response = await self._fetch(request_for(event, url, secret))
         except NoResponse as error:
-            return str(error) or "no answer"
+            return _Failure(str(error) or "no answer")
         except Exception as error:
-            return describe(error)
-        return None if 200 <= status < 300 else f"it answered {status}"
+            return _Failure(describe(error))
+        if 200 <= response.status < 300:
+            return None
+        pause_s = requested_pause_s(response, _MAX_RETRY_S)
+        return _Failure(f"it answered {response.status}", pause_s or 0)
 
     def _log_change(self, url: str, cause: str | None) -> None:
-        """By its place in the file, since a URL may hold a secret."""
+        """Names the receiver by its place in the configuration, since a URL may hold a secret."""
         if url in self._secrets:
             receiver = f"notify[{list(self._secrets).index(url)}]"
             if cause:

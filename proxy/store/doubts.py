@@ -1,9 +1,15 @@
-"""Records in doubt: how many there are, whose turn it is to probe them, and their controls."""
+"""The statements behind probes, and the scans for doubt that the proxies take turns to run.
 
-from collections.abc import Collection
+No index leads to the doubts that are due, because every payment would pay to maintain it. They are
+found by scanning the open records instead. `run_scan` keeps that affordable: however many proxies
+there are, one runs each scan, and the more rows it reads, the longer they all wait for the next.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 from proxy.core.records import RecordPolicy
@@ -15,10 +21,23 @@ from proxy.store.vault import Vault
 
 SQL = statements.load("doubts")
 
+# How many of the newest open records the frequent scans read. It is arbitrary, but well above the
+# number that are usually in flight. A doubt that is older is found by the next full scan.
+NEWEST = 1000
+BATCH_SIZE = 50  # About a quarter of a second of one worker's probes.
+
+# Each scan averages at most this. It is meant to be a few percent of what one core can read.
+_ROWS_PER_S = 20_000
+_MANY_DOUBTS = 20_000  # Arbitrary. Fewer are cheap enough to count exactly each time.
+_MAX_PAUSE_S = 300.0  # The longest back-off of a probe.
+_SCAN_RESERVED_S = 5.0  # Arbitrary. If a proxy dies in a scan, another starts it after this.
+# A proxy that finds a scan taken asks less often, so the one that ran it tends to keep it.
+_STANDBY_S = 2.0
+
 
 @dataclass(slots=True)
 class Subject:
-    """A record, as far as a probe may ask about it."""
+    """The fields of a record from which a probe builds its request."""
 
     id: bytes
     attempt: str
@@ -26,13 +45,13 @@ class Subject:
     key: str
     method: str
     path: str
-    remembered: dict[str, str] | None  # None if they cannot be opened
+    remembered: dict[str, str] | None  # None if they cannot be decrypted
     origin: str | None  # as stored; None in a record of release 1
 
 
 @dataclass(slots=True)
 class Doubt(Subject):
-    policy: RecordPolicy | None  # None if they cannot be read
+    policy: RecordPolicy | None  # None if it cannot be read
     past_deadline_s: float  # by the database's clock, before the probe is sent
 
 
@@ -46,11 +65,18 @@ class Paid(Subject):
 
 
 class Due(NamedTuple):
+    """A doubt that is due for a probe. These sort in the order in which to probe them."""
+
+    was_probed: bool
+    place: int
     id: bytes
     method: str
     path: str
-    is_new: bool  # nobody has asked about it yet
-    turn: int
+
+
+class Scan(NamedTuple):
+    wait_s: float  # before this proxy calls `run_scan` again
+    rows_read: int  # by the last run, on whichever proxy
 
 
 class _Note(NamedTuple):
@@ -63,29 +89,63 @@ class _Note(NamedTuple):
 class Doubts:
     def __init__(self, database: Nodes, vault: Vault) -> None:
         self._database, self._vault = database, vault
+        self._shards, self._last_count = 1, 0
 
     async def count(self, timeout_s: float | None = None) -> tuple[int, float]:
-        """How many records are in doubt, and for how many seconds the oldest has been."""
+        """How many records are in doubt, and for how many seconds the oldest has been.
+
+        Every proxy is asked for this whenever its metrics are read. So once there are many doubts
+        the proxies share one count, which may be some seconds old.
+        """
+        if is_shared := self._last_count >= _MANY_DOUBTS:
+            is_ours, count, oldest_s = await self._start_scan("count", timeout_s)
+            if not is_ours and count >= _MANY_DOUBTS:
+                return count, oldest_s
         rows = await self._database.fetch_everywhere(*SQL["count"](), timeout_s=timeout_s)
-        return sum(row[0] for row in rows), max((row[1] for row in rows), default=0.0)
+        self._last_count = sum(row[0] for row in rows)
+        oldest_s = max((row[1] for row in rows), default=0.0)
+        if is_shared:
+            await self._finish_scan("count", self._last_count, 0, oldest_s, timeout_s)
+        return self._last_count, oldest_s
 
-    async def due_doubts(self, routes: Collection[str], limit: int) -> list[Due]:
-        """Up to `limit` new and as many old ones under each of these names, each in its turn."""
-        rows = await self._database.fetch_everywhere(*SQL["due"](routes=list(routes), limit=limit))
-        return sorted((Due(*row) for row in rows), key=lambda each: each.turn)
+    async def run_scan(self, name: str, scan: Callable[[], Awaitable[int]], every_s: float) -> Scan:
+        """Calls `scan`, unless a proxy has just done so. It returns how many rows it read."""
+        is_ours, rows_read, _ = await self._start_scan(name)
+        if not is_ours:
+            return Scan(_STANDBY_S, rows_read)
+        rows_read = await scan()
+        return Scan(await self._finish_scan(name, rows_read, every_s), rows_read)
 
-    async def sample_doubts(self, but: Collection[str], limit: int) -> list[tuple[str, str, str]]:
-        """Up to `limit` of the (route, method, path) that are in doubt under each other name."""
-        statement = SQL["sample_paths"](routes=list(but), limit=limit)
-        return [tuple(row) for row in await self._database.fetch_everywhere(*statement)]
+    async def find_due(self, limit: int, newest: int | None = None) -> tuple[list[Due], int]:
+        """The doubts to probe, and how many rows were read. See `due` in sql/doubts.sql."""
+        # On Citus the limits apply to each shard, and each shard gives one row.
+        statement = SQL["due"](
+            limit=ceil(limit / self._shards), newest=newest and ceil(newest / self._shards)
+        )
+        rows = await self._database.fetch_everywhere(*statement)
+        self._shards = len(rows) or 1
+        due = sorted(Due(*each) for row in rows for each in row["due"] or ())
+        return due, sum(row["rows_read"] for row in rows)
 
-    async def put_off_probes(self, ids: list[bytes], again_in_s: float) -> None:
-        await self._database.fetch(*SQL["put_off"](ids=ids, again_in_s=again_in_s))
+    async def replace_queues(self, queues: Mapping[str, Sequence[bytes]]) -> None:
+        """Offers these records, by the name of their queue, to every proxy."""
+        statement = SQL["replace_queues"](
+            queues=list(queues),
+            queue=[name for name, ids in queues.items() for _ in ids],
+            place=[at // BATCH_SIZE for ids in queues.values() for at in range(len(ids))],
+            record=[each for ids in queues.values() for each in ids],
+        )
+        await self._database.fetch(*statement)
+
+    async def take_batches(self, queues: list[str]) -> dict[str, list[bytes]]:
+        """Removes the next batch from each of these queues that has one."""
+        rows = await self._database.fetch(*SQL["take_batches"](queues=queues))
+        return {row["queue"]: row["records"] for row in rows}
 
     async def take_doubts(
         self, ids: list[bytes], *, at_once: bool, pause_s: float, reserve_s: float
     ) -> list[Doubt]:
-        """Those of the records that no other proxy is asking about."""
+        """Reserves those of the records that are in doubt and that no other proxy is probing."""
         statement = SQL["take_for_probe_if_doubtful"](
             ids=ids, at_once=at_once, pause_s=pause_s, reserve_s=reserve_s
         )
@@ -99,8 +159,10 @@ class Doubts:
     async def walk_paid(
         self, before: datetime | float, but: Collection[str], limit: int
     ) -> tuple[list[Paid], datetime | None]:
-        """Of the next `limit` records that expire before a time, or within some seconds, those
-        that are paid under any other name. Also where to go on, unless that was all."""
+        """Reads the `limit` records that expire last before a time, or within some seconds.
+
+        Returns those that are paid and whose route is not in `but`, and where the next page starts.
+        """
         statement = SQL["walk_paid"](
             before=before if isinstance(before, datetime) else None,
             before_s=None if isinstance(before, datetime) else before,
@@ -111,6 +173,25 @@ class Doubts:
         paid = {row["id"]: self._paid(row) for row in rows if row["is_wanted"]}
         ends = [row["expires_at"] for row in rows if row["is_end"]]
         return list(paid.values()), max(ends, default=None)
+
+    async def _start_scan(self, name: str, timeout_s: float | None = None) -> Row:
+        statement = SQL["start_scan"](name=name, reserve_s=_SCAN_RESERVED_S)
+        return (await self._database.fetch(*statement, timeout_s=timeout_s))[0]
+
+    async def _finish_scan(
+        self,
+        name: str,
+        rows: int,
+        every_s: float,
+        oldest_s: float = 0,
+        timeout_s: float | None = None,
+    ) -> float:
+        pause_s = min(max(every_s, rows / _ROWS_PER_S), _MAX_PAUSE_S)
+        statement = SQL["finish_scan"](
+            name=name, pause_s=pause_s, rows_read=rows, oldest_s=oldest_s
+        )
+        await self._database.fetch(*statement, timeout_s=timeout_s)
+        return pause_s
 
     def _paid(self, row: Row) -> Paid:
         columns = {field.name: row[field.name] for field in fields(Paid)}

@@ -16,12 +16,14 @@ from proxy.store.vault import Vault
 
 SQL = statements.load("events")
 
-_FOUND_AT_ONCE = 8 * MAX_ROWS
+# Both are arbitrary. They keep each statement far shorter than the database timeout.
+_QUEUED_AT_ONCE = 5000
 _COMPARED_AT_ONCE = 5000
+_ROWS_PER_LOOKUP = 4  # Finding a record by its id costs about as much as scanning this many.
 
 
 @dataclass(slots=True)
-class Notice:
+class QueuedEvent:
     """An event on its way to one receiver."""
 
     record_id: bytes
@@ -32,7 +34,7 @@ class Notice:
     attempt: str
     key: str
     route: str
-    remembered: dict[str, str] | None  # None if they cannot be opened
+    remembered: dict[str, str] | None  # None if they cannot be decrypted
     action: str | None
     status: int | None
     actor: str | None
@@ -42,9 +44,8 @@ class Notice:
 class Events:
     def __init__(self, database: Nodes, vault: Vault) -> None:
         self._database, self._vault = database, vault
-
-    _wanted: Mapping[str, Sequence[str]] = {}  # each receiver's types of event
-    _compared_to = b""
+        self._wanted: Mapping[str, Sequence[str]] = {}  # each receiver's types of event
+        self._compared_to = b""
 
     def address_events(self, settings: Settings) -> None:
         self._wanted = {_receiver(each.url): each.events for each in settings.notify}
@@ -55,36 +56,37 @@ class Events:
             await self._announcements.of(record_id).submit(record_id)
 
     async def try_to_announce(self, record_id: bytes) -> None:
-        """For a doubt that has just opened. The watcher makes up for a failure."""
+        """For a doubt that has just opened. The next scan makes up for a failure."""
         with suppress(Unavailable):
             await self.announce(record_id)
 
-    async def notice_opened(self) -> bool:
-        """Announces the doubts that nobody has. True if there may be more."""
-        rows = await self._database.fetch_everywhere(*SQL["unannounced"](limit=_FOUND_AT_ONCE))
-        ids = [row["id"] for row in rows]
+    async def notice_opened(self, newest: int | None = None) -> int:
+        """Announces new doubts among the `newest` open records, or all. Returns the rows read."""
+        statement = SQL["unannounced"](newest=newest, limit=_QUEUED_AT_ONCE)
+        rows = await self._database.fetch_everywhere(*statement)
+        ids = [record_id for row in rows for record_id in row["found"] or ()]
         for start in range(0, len(ids), MAX_ROWS):
             await self.announce_all(ids[start : start + MAX_ROWS])
-        return len(ids) >= _FOUND_AT_ONCE
+        return sum(row["rows_read"] for row in rows)
 
-    async def notice_settled(self) -> bool:
-        """Looks at the next stretch of announced doubts, and queues `doubt.settled` for all that
-        are known to be over. True if there may be more of those."""
+    async def notice_settled(self) -> int:
+        """Checks the next page of announced doubts, and queues `doubt.settled` for all that are
+        known to be over. Returns the cost, in rows read."""
         statement = SQL["compare"](after=self._compared_to, limit=_COMPARED_AT_ONCE)
-        stretches = await self._database.fetch_everywhere(*statement)
-        over = [record_id for each in stretches for record_id in each["over"] or ()]
+        pages = await self._database.fetch_everywhere(*statement)
+        over = [record_id for each in pages for record_id in each["over"] or ()]
         for start in range(0, len(over), MAX_ROWS):
             await self._database.fetch(*SQL["settle_if_over"](ids=over[start : start + MAX_ROWS]))
-        ends = [each["last"] for each in stretches if each["examined"] == _COMPARED_AT_ONCE]
+        ends = [each["last"] for each in pages if each["examined"] == _COMPARED_AT_ONCE]
         self._compared_to = bytes.fromhex(min(ends, default=""))
 
         receivers = self.receivers_of("doubt.settled")
-        statement = SQL["queue_settled"](limit=_FOUND_AT_ONCE, receivers=receivers)
-        counts = await self._database.fetch_everywhere(*statement)
-        return any(count >= _FOUND_AT_ONCE for (count,) in counts)
+        statement = SQL["queue_settled"](limit=_QUEUED_AT_ONCE, receivers=receivers)
+        await self._database.fetch_everywhere(*statement)
+        return _ROWS_PER_LOOKUP * sum(each["examined"] for each in pages)
 
-    async def take_notices(self, url: str, limit: int, reserve_s: float) -> list[Notice]:
-        """Those longest due. Nobody else gets them for `reserve_s`."""
+    async def take_notices(self, url: str, limit: int, reserve_s: float) -> list[QueuedEvent]:
+        """The events that have been due longest. No other proxy gets them for `reserve_s`."""
         statement = SQL["due"](receiver=_receiver(url), limit=limit)
         due = await self._database.fetch_everywhere(*statement)
         if not (due := sorted(due, key=lambda row: row["due_at"])[:limit]):
@@ -96,18 +98,24 @@ class Events:
         )
         opened = self._vault.open_remembered
         return [
-            Notice(**{**row, "remembered": opened(row["record_id"], row["remembered"])})
+            QueuedEvent(**{**row, "remembered": opened(row["record_id"], row["remembered"])})
             for row in await self._database.fetch(*statement)
         ]
 
-    async def note_tries(self, notices: Sequence[Notice], waits_s: Sequence[float | None]) -> None:
-        """How long each waits for its next try; None if it was delivered."""
-        ids, events = [each.record_id for each in notices], [each.event for each in notices]
-        statement = SQL["note_tries"](ids=ids, record_id=ids, event=events, wait_s=waits_s)
+    async def note_tries(
+        self, events: Sequence[QueuedEvent], waits_s: Sequence[float | None]
+    ) -> None:
+        """Stores how long each event waits for its next try, or None if it was delivered."""
+        ids, uuids = [each.record_id for each in events], [each.event for each in events]
+        statement = SQL["note_tries"](ids=ids, record_id=ids, event=uuids, wait_s=waits_s)
         await self._database.fetch(*statement)
 
+    @property
+    def receivers(self) -> list[str]:
+        return sorted(self._wanted)
+
     async def count_pending(self) -> int:
-        statement = SQL["count_pending"](receivers=list(self._wanted))
+        statement = SQL["count_pending"](receivers=self.receivers)
         return sum(count for (count,) in await self._database.fetch_everywhere(*statement))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A backend's own Postgres, which a probe only reads."""
+"""The connection to a backend's own Postgres, for a probe with `sql`. It only ever reads."""
 
 import asyncio
 import re
@@ -12,6 +12,8 @@ from proxy.errors import NoResponse, SetupError
 from proxy.store.address import DatabaseAddress
 from proxy.store.diagnosis import cause
 
+# These limits are arbitrary, and docs/doubt.md promises the first three. They keep a wrong query
+# from burdening either the backend's database or the proxy.
 MAX_CONNECTIONS = 4
 MAX_ROWS = 100
 MAX_ROW_BYTES = 64 * 1024
@@ -32,11 +34,11 @@ class Ledger:
             max_size=MAX_CONNECTIONS,
             max_inactive_connection_lifetime=_MAX_IDLE_S,
             connect=self._connect,
-            reset=_as_it_is,
+            reset=_skip_reset,
         )
 
     async def rows(self, sql: str, values: Sequence[str], timeout_s: float) -> list[str | None]:
-        """Each as a JSON object; None for one past a limit. Raises Unanswered."""
+        """Each row as a JSON object, or None for one past a limit. Raises NoResponse."""
         bounded = f"""
             SELECT CASE WHEN octet_length(item) <= {MAX_ROW_BYTES} THEN item END FROM (
                 SELECT row_to_json(asked.*)::text AS item
@@ -66,7 +68,7 @@ class Ledger:
             self._pool.terminate()
 
     async def _connect(self, *_: object, **__: object) -> _Connection:
-        """To the first host that answers, be it a standby or a pooler."""
+        """Connects to the first host that responds, even if it is a standby or a pooler."""
         try:
             address = DatabaseAddress.parse(self._url)
         except SetupError as error:
@@ -86,8 +88,8 @@ class Ledger:
         raise NoResponse(why)
 
 
-async def _as_it_is(_: object) -> None:
-    """In place of the pool's reset, since the transaction was rolled back."""
+async def _skip_reset(_: object) -> None:
+    """The pool need not reset a connection, since its transaction was rolled back."""
 
 
 def _without_values(error: Exception, *, is_connected: bool) -> str:

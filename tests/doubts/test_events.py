@@ -1,5 +1,6 @@
 """`notify` and `retention`, through a running proxy."""
 
+import asyncio
 import base64
 
 from standardwebhooks import Webhook
@@ -67,3 +68,38 @@ async def test_a_receiver_that_answers_at_length_has_taken_the_event(start, back
 
         await eventually(none_is_undelivered)
         assert [event["type"] for event in events(shop)] == ["doubt.opened"]
+
+
+async def test_a_hanging_event_holds_up_no_other(start, backend, database_url):
+    async with Backend() as shop:
+        shop.default = answer(200)
+        shop.script(hanging := Gate(then=answer(200)))
+        proxy = await start(notify=[{"url": shop.url, "secret": SECRET}])
+        backend.default = reset
+        await proxy.pay("hangs")
+        await hanging.reached()
+        await asyncio.gather(*(proxy.pay(f"k{number}") for number in range(70)))
+
+        async def delivered(count):
+            return await proxy.metric("idempotency_events_total", result="delivered") == count
+
+        await eventually(lambda: delivered(70))
+        # Had the others waited for it, it would have timed out first.
+        assert await proxy.metric("idempotency_events_total", result="failed") == 0
+        hanging.open()
+        await eventually(lambda: delivered(71))
+        assert {each.header("User-Agent") for each in shop.ledger} == {"idempotency-proxy"}
+
+
+async def test_retry_after_delays_the_event_and_pauses_its_receiver(start, backend, database_url):
+    async with Backend() as busy, Backend() as calm:
+        busy.default, calm.default = answer(429, headers={"Retry-After": "1800"}), answer(200)
+        proxy = await start(notify=[{"url": each.url, "secret": SECRET} for each in (busy, calm)])
+        backend.default = reset
+        await proxy.pay("first")
+        put_off = "SELECT FROM idempotency_events WHERE due_at - queued_at >= '1800s'"
+        await eventually(lambda: sql(database_url, put_off))
+        for count in range(2, 6):  # One after another, so that the busy one has its turns too.
+            await proxy.pay(f"k{count}")
+            await eventually(lambda count=count: len(calm.ledger) == count)
+        assert len(busy.ledger) == 1

@@ -7,8 +7,8 @@ import pytest
 
 from proxy.bodies.pool import ParsingPool
 from proxy.doubts.events import retry_in_s
-from proxy.doubts.probes import endpoints, lanes
-from proxy.doubts.probes.queries import Framing, Inquiry
+from proxy.doubts.probes import endpoints
+from proxy.doubts.probes.queries import Lookup, RequestContext
 from proxy.messages import Response
 from proxy.rules.probe import Probe
 
@@ -22,30 +22,29 @@ def clock(monkeypatch):
         clock.now += seconds
 
     clock.sleep = sleep
-    for module, name in (lanes, "time"), (endpoints, "time"), (endpoints, "asyncio"):
+    for module, name in (endpoints, "time"), (endpoints, "asyncio"):
         monkeypatch.setattr(module, name, clock)
     return clock
 
 
-def begun_in_a_second(lane, clock, is_well):
+def begun_in_a_second(pace, clock, is_well):
     begun = 0
-    lane.due.extend([b"id"] * 1000)
-    for _ in range(round(1 / lanes.TICK_S)):
-        clock.now += lanes.TICK_S
-        for _ in lane.next_ids(float("inf")):
-            token, begun = lane.begin(), begun + 1
-            lane.answered(token, is_well(begun))
-            lane.end(token)
+    for _ in range(20):
+        clock.now += 0.05
+        pace.spend(count := pace.available())
+        for _ in range(count):
+            begun += 1
+            pace.adjust(is_error=not is_well(begun))
     return begun
 
 
-def test_errors_slow_a_lane_until_it_is_answered_again_and_a_few_do_not(clock):
-    lane = lanes.Lane()
-    assert begun_in_a_second(lane, clock, lambda number: number % 20) > 0.9 * lanes.FULL_PACE
-    failing = [begun_in_a_second(lane, clock, lambda _: False) for _ in range(5)]
+def test_errors_slow_the_pace_until_the_endpoint_responds_again_and_a_few_do_not(clock):
+    pace = endpoints.Pace()
+    assert begun_in_a_second(pace, clock, lambda number: number % 20) > 0.9 * endpoints.FULL_PACE
+    failing = [begun_in_a_second(pace, clock, lambda _: False) for _ in range(5)]
     assert failing[-1] <= 1
-    mended = [begun_in_a_second(lane, clock, lambda _: True) for _ in range(5)]
-    assert mended[-1] > 0.9 * lanes.FULL_PACE
+    mended = [begun_in_a_second(pace, clock, lambda _: True) for _ in range(5)]
+    assert mended[-1] > 0.9 * endpoints.FULL_PACE
 
 
 async def test_rate_spaces_the_questions(clock):
@@ -56,8 +55,8 @@ async def test_rate_spaces_the_questions(clock):
         return Response(404, [], b"")
 
     endpoint = endpoints.Endpoint(Probe(path="/{key}", rate=4), fetch, ParsingPool())
-    inquiry = Inquiry(({"key": "K"}, {"key": "k"}), Framing(None), None)
-    await asyncio.gather(endpoint.ask(inquiry), endpoint.ask(inquiry))
+    lookup = Lookup(({"key": "K"}, {"key": "k"}), RequestContext(None), None)
+    await asyncio.gather(endpoint.ask(lookup), endpoint.ask(lookup))
     assert asked_at == [0, 0.25, 0.5, 0.75]
 
 
@@ -74,7 +73,7 @@ async def test_rate_spaces_the_questions(clock):
     ],
 )
 def test_retry_after(status, asked, pause_s):
-    assert endpoints.pause_asked_by(Response(status, [(b"Retry-After", asked)], b"")) == pause_s
+    assert endpoints.requested_pause_s(Response(status, [(b"Retry-After", asked)], b"")) == pause_s
 
 
 def test_an_event_is_retried_often_at_first_and_never_left_for_over_an_hour():

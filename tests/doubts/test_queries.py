@@ -27,8 +27,8 @@ def subject(order="A-1", *, spellings=(), rule=RULE, **fields):
 
 
 def asked(probe, record):
-    inquiry = inquiry_for(RULE, probe, record)
-    return [question(probe, inquiry, values) for values in inquiry.values]
+    lookup = inquiry_for(RULE, probe, record)
+    return [question(probe, lookup, values) for values in lookup.values]
 
 
 def test_a_value_stays_text_wherever_it_is_put():

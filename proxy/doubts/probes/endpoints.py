@@ -1,4 +1,8 @@
-"""A route's status endpoint or table: putting questions to it, no faster than it will take them."""
+"""A route's status endpoint or table, and how fast it may be asked.
+
+Three things limit the requests: the probe's `rate`, a pause that the endpoint asks for, and
+`Pace`, which slows background probes while the endpoint fails.
+"""
 
 import asyncio
 import time
@@ -10,98 +14,143 @@ from proxy.admission import quota_keys
 from proxy.bodies.pool import ParsingPool
 from proxy.bodies.replays import plain_size_bound
 from proxy.doubts.probes import queries, readings
-from proxy.doubts.probes.queries import Inquiry, Unaskable
-from proxy.doubts.probes.readings import Reading
+from proxy.doubts.probes.queries import Lookup, Unaskable
+from proxy.doubts.probes.readings import Finding
 from proxy.errors import NoResponse, Overloaded
 from proxy.messages import Fetch, Response, joined
 from proxy.rules.probe import Probe
 from proxy.store.ledger import Ledger
 from proxy.telemetry import metrics
 
+# docs/doubt.md promises these. The full pace settles 10,000 doubts in under a minute, and is no
+# faster so that payments keep most of the worker's CPU.
 _MIN_PAUSE_S, _MAX_PAUSE_S = 1.0, 300.0  # after a 429, whatever its Retry-After
-_LONGEST_WAIT_S = 2.0  # through a longer pause, a record is put back
-_PARTIES = quota_keys("", "probes")  # together they get one tenant's share of the parsing
+FULL_PACE, _LEAST_PACE = 220.0, 1.0  # doubts a second
+_MAX_ASKING = 32
+
+# The pace holds with up to about three errors in ten, and recovers fully after 32 responses.
+_AFTER_ERROR, _AFTER_RESPONSE = 0.8, 1.1
+_BURST_S = 0.15  # Three of the prober's steps, so that a late step loses nothing.
+_LONGEST_WAIT_S = 2.0  # As long as a retry waits. In a longer pause, a probe gives up.
+_QUOTA_KEYS = quota_keys("", "probes")  # Together, probes get one tenant's share of the parsing.
 
 
-class Troubled(Exception):
-    """The endpoint did not answer, or answered with an error. The message says which."""
+class EndpointError(Exception):
+    """The endpoint did not respond, or responded with an error. The message says which."""
+
+
+class Pace:
+    """A token bucket whose rate falls with each error and rises with each good response."""
+
+    def __init__(self) -> None:
+        self._per_s, self._tokens, self._filled_at = FULL_PACE, 0.0, 0.0
+
+    def available(self) -> int:
+        now, most = time.monotonic(), max(1.0, self._per_s * _BURST_S)
+        self._tokens = min(most, self._tokens + (now - self._filled_at) * self._per_s)
+        self._filled_at = now
+        return int(self._tokens)
+
+    def spend(self, count: int) -> None:
+        self._tokens -= count
+
+    def adjust(self, *, is_error: bool) -> None:
+        per_s = self._per_s * _AFTER_ERROR if is_error else self._per_s * _AFTER_RESPONSE + 1
+        self._per_s = min(max(per_s, _LEAST_PACE), FULL_PACE)
 
 
 class Endpoint:
-    def __init__(self, probe: Probe, fetch: Fetch, offloader: ParsingPool) -> None:
-        self._probe, self._fetch, self._offloader = probe, fetch, offloader
+    def __init__(self, probe: Probe, fetch: Fetch, pool: ParsingPool) -> None:
+        self._probe, self._fetch, self._pool = probe, fetch, pool
         self._ledger = Ledger(probe.database_url) if probe.database_url else None
-        self._line, self._waiting = asyncio.Lock(), 0
+        self._lock, self._waiting = asyncio.Lock(), 0
         self._next_at = self._paused_until = 0.0
+        self._asking = 0
+        self.pace = Pace()
 
-    def room(self, within_s: float) -> float:
-        """How many more questions would have their turn soon."""
+    def room(self) -> int:
+        """How many more doubts may be probed in the background now."""
         if time.monotonic() < self._paused_until:
             return 0
-        rate = self._probe.rate
-        return float("inf") if rate is None else rate * within_s + 1 - self._waiting
+        room = min(self.pace.available(), _MAX_ASKING - self._asking)
+        if rate := self._probe.rate:
+            room = min(room, int(rate * _BURST_S) + 1 - self._waiting)
+        return max(room, 0)
 
-    async def ask(self, inquiry: Inquiry) -> Reading:
-        """By each spelling, until one finds the payment. Raises Unaskable or Troubled."""
-        found: list[Reading] = []
-        trouble: Unaskable | Troubled | None = None
-        for values in inquiry.values:
+    async def ask_about_doubt(self, lookup: Lookup) -> Finding:
+        """Like `ask`, which controls use, but the result also sets the pace."""
+        self._asking += 1
+        try:
+            finding = await self.ask(lookup)
+        except EndpointError:
+            self.pace.adjust(is_error=True)
+            raise
+        finally:
+            self._asking -= 1
+        self.pace.adjust(is_error=False)
+        return finding
+
+    async def ask(self, lookup: Lookup) -> Finding:
+        """Tries each spelling until one finds the payment. Raises Unaskable or EndpointError."""
+        found: list[Finding] = []
+        failure: Unaskable | EndpointError | None = None
+        for values in lookup.values:
             try:
-                found.append(await self._ask_once(inquiry, values))
-            except (Unaskable, Troubled) as error:
-                trouble = error
+                found.append(await self._ask_once(lookup, values))
+            except (Unaskable, EndpointError) as error:
+                failure = error
             else:
                 if found[-1].verdict == "found":
                     return found[-1]
-        if trouble:
-            raise trouble
+        if failure:
+            raise failure
         return readings.strongest(found)
 
     def close(self) -> None:
         if self._ledger:
             self._ledger.close()
 
-    async def _ask_once(self, inquiry: Inquiry, values: dict[str, str]) -> Reading:
+    async def _ask_once(self, lookup: Lookup, values: dict[str, str]) -> Finding:
         try:
-            reading = await (
+            finding = await (
                 self._by_sql(self._ledger, values)
                 if self._ledger
-                else self._by_http(inquiry, values)
+                else self._by_http(lookup, values)
             )
-        except (NoResponse, Troubled) as error:
+        except (NoResponse, EndpointError) as error:
             metrics.PROBES.labels("unclear").inc()
-            if isinstance(error, Troubled):
+            if isinstance(error, EndpointError):
                 raise
-            raise Troubled(f"the backend could not be asked: {error}") from None
+            raise EndpointError(f"the backend could not be asked: {error}") from None
         except Overloaded:
-            reading = Reading("unclear", "the proxy had no room to read the answer")
-        metrics.PROBES.labels("found" if reading.payment else reading.verdict).inc()
-        return reading
+            finding = Finding("unclear", "the proxy had no room to read the answer")
+        metrics.PROBES.labels("found" if finding.payment else finding.verdict).inc()
+        return finding
 
-    async def _by_http(self, inquiry: Inquiry, values: dict[str, str]) -> Reading:
-        question = queries.question(self._probe, inquiry, values)
-        await self._have_turn()
-        answer = await self._fetch(question)
-        if pause_s := pause_asked_by(answer):
+    async def _by_http(self, lookup: Lookup, values: dict[str, str]) -> Finding:
+        request = queries.question(self._probe, lookup, values)
+        await self._wait_for_turn()
+        response = await self._fetch(request)
+        if pause_s := requested_pause_s(response):
             self._paused_until = max(self._paused_until, time.monotonic() + pause_s)
-        if answer.status >= 400 and answer.status != 404:
-            raise Troubled(readings.read(self._probe, answer).note)
-        size = min(plain_size_bound(answer), readings.MAX_ANSWER_BYTES)
-        self._offloader.check_room(size, _PARTIES)
-        return await self._offloader.run(size, _PARTIES, readings.read, self._probe, answer)
+        if response.status >= 400 and response.status != 404:
+            raise EndpointError(readings.read(self._probe, response).note)
+        size = min(plain_size_bound(response), readings.MAX_RESPONSE_BYTES)
+        self._pool.check_room(size, _QUOTA_KEYS)
+        return await self._pool.run(size, _QUOTA_KEYS, readings.read, self._probe, response)
 
-    async def _by_sql(self, ledger: Ledger, values: dict[str, str]) -> Reading:
-        await self._have_turn()
+    async def _by_sql(self, ledger: Ledger, values: dict[str, str]) -> Finding:
+        await self._wait_for_turn()
         sql, arguments = queries.query(self._probe.sql or "", values)
         rows = await ledger.rows(sql, arguments, queries.TIMEOUT_S)
         size = sum(len(row or "") for row in rows)
-        self._offloader.check_room(size, _PARTIES)
-        return await self._offloader.run(size, _PARTIES, readings.read_rows, self._probe, rows)
+        self._pool.check_room(size, _QUOTA_KEYS)
+        return await self._pool.run(size, _QUOTA_KEYS, readings.read_rows, self._probe, rows)
 
-    async def _have_turn(self) -> None:
+    async def _wait_for_turn(self) -> None:
         self._waiting += 1
         try:
-            async with self._line:
+            async with self._lock:
                 while (turn_at := max(self._next_at, self._paused_until)) > time.monotonic():
                     if turn_at - time.monotonic() > _LONGEST_WAIT_S:
                         raise Unaskable("the backend has asked for a pause")
@@ -112,10 +161,10 @@ class Endpoint:
             self._waiting -= 1
 
 
-def pause_asked_by(answer: Response) -> float | None:
-    """For a 429, or a 503 with Retry-After."""
-    asked = joined(answer.headers, b"retry-after").decode("latin-1").strip()
-    if answer.status != 429 and not (answer.status == 503 and asked):
+def requested_pause_s(response: Response, most_s: float = _MAX_PAUSE_S) -> float | None:
+    """The seconds to wait after a 429, or a 503 with Retry-After. None for any other response."""
+    asked = joined(response.headers, b"retry-after").decode("latin-1").strip()
+    if response.status != 429 and not (response.status == 503 and asked):
         return None
     pause_s = 0.0
     if asked.isascii() and asked.isdecimal():
@@ -123,4 +172,4 @@ def pause_asked_by(answer: Response) -> float | None:
     else:
         with suppress(ValueError, TypeError, OverflowError):
             pause_s = (parsedate_to_datetime(asked) - datetime.now(UTC)).total_seconds()
-    return min(max(pause_s, _MIN_PAUSE_S), _MAX_PAUSE_S)
+    return min(max(pause_s, _MIN_PAUSE_S), most_s)

@@ -1,198 +1,203 @@
-"""Which doubts are probed, and when: in the background, and for a retry that waits."""
+"""Which doubts are probed, and when: in the background, and for a retry that waits.
+
+Each worker has one queue of doubts for each route, which it works through at the endpoint's pace.
+Two scans fill the queues, and only one proxy at a time runs each. A frequent scan of the newest
+records puts what it finds at the front of that proxy's own queue, so a new doubt never waits behind
+a backlog. A rarer scan of all open records leaves batches in Postgres for every proxy to take.
+
+A queue only suggests what to probe. A record is reserved just before its probe is sent, so an entry
+that is stale, repeated or lost does no harm.
+"""
 
 import asyncio
-import random
 import time
-from collections import deque
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from hashlib import sha256
+from typing import Any
 
 from proxy.background import Job
 from proxy.bodies.pool import ParsingPool
 from proxy.core.records import Record
 from proxy.doubts.probes import queries
-from proxy.doubts.probes.borrowed import Borrowed, borrow_from
 from proxy.doubts.probes.endpoints import Endpoint
-from proxy.doubts.probes.lanes import FULL_PACE, TICK_S, Lane
-from proxy.doubts.probes.route_probe import RouteProbe
+from proxy.doubts.probes.evidence import Borrowed, RouteProbe, borrow_from
 from proxy.engine.request import GuardedRequest
 from proxy.messages import Fetch
-from proxy.rules.probe import Probe
 from proxy.rules.routing import match
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable
-from proxy.store.doubts import Doubt
+from proxy.store.doubts import BATCH_SIZE, NEWEST, Doubt, Due
 from proxy.telemetry.logs import describe, log
 
-_MIN_SURVEY_PAUSE_S, _MAX_SURVEY_PAUSE_S = 0.3, 1.0
-_REST_PER_SECOND_SURVEYED = 30
-_SURVEYED = int(FULL_PACE * 2)  # of each lane: enough until the next survey
-_SAMPLED, _SAMPLE_PAUSE_S, _REST_PER_SECOND_SAMPLED = 200, 10.0, 40
-_PUT_OFF_S = 60.0
-
-_RESERVED_S = 2 * queries.TIMEOUT_S  # after this, another proxy may take a record over
+# docs/doubt.md promises these, or times that follow from them.
+_SCAN_EVERY_S, _FULL_SCAN_EVERY_S = 0.4, 2.0
 _COOL_DOWN_S = 0.5  # between two probes of one record, however often its caller retries
 _RETRY_WAITS_S = 2.0
-_RETRIES_IN_PERIOD, _PERIOD_S, _MAX_FOR_RETRIES = 8, 0.2, 32
+_RETRIES_IN_PERIOD, _PERIOD_S = 8, 0.2
+
+_RESERVED_S = 2 * queries.TIMEOUT_S  # After this, another proxy may take a record over.
+# Of one route. With 100,000 doubts, this keeps six workers busy until the next full scan.
+_QUEUED_BY_FULL_SCAN = 10_000
+_ROWS_PER_QUEUED = 4  # Queueing a doubt costs about as much as scanning this many rows.
+
+# These are arbitrary.
+_STEP_S = 0.05
+_POLL_EMPTY_QUEUES_S = 1.0
+_MAX_QUEUED, _MAX_RUNNING, _MAX_FOR_RETRIES = 4 * BATCH_SIZE, 256, 32
+_MATCHED_AT_ONCE = 500
 
 
-class _Probed(NamedTuple):
-    asker: RouteProbe
-    new: Lane
-    old: Lane
+@dataclass
+class _Queue:
+    probe: RouteProbe
+    name: str  # of the shared queue in Postgres that refills this one
+    ids: list[bytes] = field(default_factory=list)
+    refill_at: float = 0.0
+    running: set[asyncio.Task[None]] = field(default_factory=set)
 
 
 class Prober:
     def __init__(
-        self, store: Store, fetch: Fetch, offloader: ParsingPool, rules: tuple[Rule, ...]
+        self, store: Store, fetch: Fetch, pool: ParsingPool, rules: tuple[Rule, ...]
     ) -> None:
-        self._store, self._fetch, self._offloader = store, fetch, offloader
+        self._store, self._fetch, self._pool = store, fetch, pool
         self._tasks: set[asyncio.Task[None]] = set()
         self._for_retries: dict[object, asyncio.Task[None]] = {}
         self._period_began, self._asked_in_period = 0.0, 0
-        self._working: set[RouteProbe] = set()
-        self._routes: dict[Rule, _Probed] = {}
+        self._probes: dict[Rule, RouteProbe] = {}
         self.apply(rules)
 
     def apply(self, rules: tuple[Rule, ...]) -> None:
-        self.close()
-        self._rules, self._sample_at = rules, 0.0
-        self._routes = {
-            rule: _Probed(self._route_probe(rule, rule.probe), Lane(), Lane())
+        for probe in self._probes.values():
+            probe.close()
+        self._rules = rules
+        self._probes = {
+            rule: RouteProbe(
+                self._store, rules, rule, rule.probe, Endpoint(rule.probe, self._fetch, self._pool)
+            )
             for rule in rules
             if rule.probe and rule.mode == "enforce" and not rule.is_fallback
         }
-        # The names under which records may stand that are probed in the background.
-        self._names = {rule.name for rule in self._routes if rule.probe and not rule.probe.borrow}
+        queued = {rule: each for rule, each in self._probes.items() if not each.probe.borrow}
+        # Proxies share scans only if they probe the same routes. Otherwise the one that ran a scan
+        # would discard the doubts that only another can probe.
+        routes = [(r.name, sorted(r.methods), r.path.shape, r in queued) for r in rules]
+        self._group = sha256(repr(routes).encode()).hexdigest()[:16]
+        self._queues = {
+            rule: _Queue(probe, f"{self._group} {rule.name}") for rule, probe in queued.items()
+        }
 
     def close(self) -> None:
-        for asker, new, old in self._routes.values():
-            asker.close()
-            new.due.clear()
-            old.due.clear()
+        for task in self._tasks:
+            task.cancel()
+        for probe in self._probes.values():
+            probe.close()
 
     def jobs(self) -> list[Job]:
-        return [Job(self.keep_probing, every_s=1)]
+        return [
+            Job(partial(self._scan, "newest", self._scan_newest, _SCAN_EVERY_S), _SCAN_EVERY_S),
+            Job(partial(self._scan, "all", self._scan_all, _FULL_SCAN_EVERY_S), _SCAN_EVERY_S),
+            Job(self._start_probes, every_s=2 * _STEP_S),
+        ]
 
-    async def keep_probing(self) -> None:
-        try:
-            while True:
-                began = time.monotonic()
-                if self._names:
-                    with suppress(Unavailable):
-                        await self._survey()
-                rest_s = (time.monotonic() - began) * _REST_PER_SECOND_SURVEYED
-                least_s = _MIN_SURVEY_PAUSE_S * random.uniform(1, 1.5)  # proxies drift apart
-                await asyncio.sleep(min(max(rest_s, least_s), _MAX_SURVEY_PAUSE_S))
-        finally:
-            for task in self._tasks:
-                task.cancel()
-
-    async def ask_now(self, call: GuardedRequest, record: Record) -> None:
-        """For a retry that met a doubt. Like retries share a probe, which outlives them."""
+    async def ask_now(self, retry: GuardedRequest, record: Record) -> None:
+        """Probes for a retry that met a doubt. Equal retries share a probe, which outlives them."""
         borrowed = None
-        if call.rule.probe and call.rule.probe.borrow:
-            # One that is known to differ never gets here, but one that cannot be compared does.
-            if self._store.records.has_fingerprint(record, call.fingerprint) is None:
+        if retry.rule.probe and retry.rule.probe.borrow:
+            # A request that is known to differ from the payment never gets here. One that cannot
+            # be compared with it does, and must not lend its credential.
+            if self._store.records.has_fingerprint(record, retry.fingerprint) is None:
                 return
-            if not (borrowed := borrow_from(call, call.rule.probe)).headers:
+            if not (borrowed := borrow_from(retry, retry.rule.probe)).headers:
                 return
-        like = record.id, borrowed.headers if borrowed else None
-        if (task := self._for_retries.get(like)) is None:
-            if not self._has_room():
+        shared_by = record.id, borrowed.headers if borrowed else None
+        if (task := self._for_retries.get(shared_by)) is None:
+            if not self._has_room_for_retry():
                 return
-            task = self._start(self._probe_for_retry(record.id, call.rule.name, borrowed))
-            task.add_done_callback(lambda _: self._for_retries.pop(like))
-            self._for_retries[like] = task
+            task = self._start(self._probe_for_retry(record.id, retry.rule.name, borrowed))
+            task.add_done_callback(lambda _: self._for_retries.pop(shared_by))
+            self._for_retries[shared_by] = task
         await asyncio.wait([task], timeout=_RETRY_WAITS_S)
 
-    def _route_probe(self, rule: Rule, probe: Probe) -> RouteProbe:
-        endpoint = Endpoint(probe, self._fetch, self._offloader)
-        return RouteProbe(self._store, self._rules, rule, probe, endpoint)
+    async def _scan(
+        self, name: str, scan: Callable[[], Awaitable[int]], every_s: float
+    ) -> float | None:
+        if not self._queues:
+            return None
+        name = f"probes: {name} for {self._group}"
+        return (await self._store.doubts.run_scan(name, scan, every_s)).wait_s
 
-    def _route_of(self, method: str, path: str) -> _Probed | None:
-        """By the rules in force, whatever the route was called when the record was made."""
-        found = match(self._rules, method, path)
-        return self._routes.get(found.rule) if found else None
+    async def _scan_newest(self) -> int:
+        due, rows_read = await self._store.doubts.find_due(BATCH_SIZE, NEWEST)
+        for queue, ids in await self._by_queue(due):
+            queue.ids = list(dict.fromkeys(ids + queue.ids))[:_MAX_QUEUED]
+        return rows_read
 
-    def _in_background(self, method: str, path: str) -> _Probed | None:
-        route = self._route_of(method, path)
-        return None if route is None or route.asker.probe.borrow else route
+    async def _scan_all(self) -> int:
+        due, rows_read = await self._store.doubts.find_due(_QUEUED_BY_FULL_SCAN)
+        queues = {queue.name: ids for queue, ids in await self._by_queue(due)}
+        await self._store.doubts.replace_queues(queues)
+        return rows_read + _ROWS_PER_QUEUED * len(due)
 
-    async def _survey(self) -> None:
-        """Refills the lanes. Doubts under a name that no probe serves are not even read."""
-        due = await self._store.doubts.due_doubts(self._names, _SURVEYED)
-        lanes: dict[Lane, deque[bytes]] = {}
-        strays = []
-        for each in due:
-            if route := self._in_background(each.method, each.path):
-                lanes.setdefault(route.new if each.is_new else route.old, deque()).append(each.id)
-            else:
-                strays.append(each.id)
-        for route in self._routes.values():
-            for lane in route.new, route.old:
-                lane.due = lanes.get(lane, deque())
-            if (route.new.due or route.old.due) and route.asker not in self._working:
-                self._working.add(route.asker)
-                self._start(self._work_through(route))
-        if strays:
-            await self._store.doubts.put_off_probes(strays, _PUT_OFF_S)
-        if time.monotonic() >= self._sample_at:
-            self._sample_at = time.monotonic() + _SAMPLE_PAUSE_S
-            self._start(self._adopt_names())
+    async def _by_queue(self, due: list[Due]) -> list[tuple[_Queue, list[bytes]]]:
+        """Sorts doubts by the rule that matches now, whatever their route used to be called."""
+        rules, queues = self._rules, self._queues
+        ids: dict[Rule, list[bytes]] = {rule: [] for rule in queues}
+        for number, each in enumerate(due, 1):
+            if (found := match(rules, each.method, each.path)) and found.rule in ids:
+                ids[found.rule].append(each.id)
+            if number % _MATCHED_AT_ONCE == 0:
+                await asyncio.sleep(0)  # Payments must not wait for the whole list.
+        return [(queue, ids[rule]) for rule, queue in queues.items()]
 
-    async def _adopt_names(self) -> None:
-        """Finds the names that a probed route had before it was renamed, or split off."""
-        began, rules = time.monotonic(), self._rules
-        sample = await self._store.doubts.sample_doubts(self._names, _SAMPLED)
-        if rules is self._rules:
-            self._names |= {name for name, *target in sample if self._in_background(*target)}
-            self._sample_at += (time.monotonic() - began) * _REST_PER_SECOND_SAMPLED
+    async def _start_probes(self) -> float | None:
+        queues = list(self._queues.values())
+        await self._refill(queues)
+        for queue in queues:
+            room = min(queue.probe.endpoint.room(), _MAX_RUNNING - len(queue.running))
+            ids, queue.ids = queue.ids[:room], queue.ids[room:]
+            doubts = await self._reserve(ids, at_once=False)
+            queue.probe.endpoint.pace.spend(len(doubts))
+            for doubt in doubts:
+                queue.running.add(task := self._start(queue.probe.examine(doubt)))
+                task.add_done_callback(queue.running.remove)
+        return _STEP_S if any(queue.ids for queue in queues) else None
 
-    async def _work_through(self, route: _Probed) -> None:
-        asker, new, old = route
-        try:
-            while new.due or old.due:
-                next_tick = time.monotonic() + TICK_S
-                room = asker.endpoint.room(2 * TICK_S)
-                for lane in new, old:
-                    for doubt in await self._take(lane.next_ids(room), at_once=False):
-                        self._start(self._probe_in(lane, lane.begin(), asker, doubt))
-                        room -= 1
-                await asyncio.sleep(next_tick - time.monotonic())
-        finally:
-            self._working.remove(asker)
+    async def _refill(self, queues: list[_Queue]) -> None:
+        now = time.monotonic()
+        if low := [q for q in queues if len(q.ids) < BATCH_SIZE / 2 and now >= q.refill_at]:
+            batches = await self._store.doubts.take_batches([queue.name for queue in low])
+            for queue in low:
+                if queue.name in batches:
+                    queue.ids += batches[queue.name]
+                else:
+                    queue.refill_at = now + _POLL_EMPTY_QUEUES_S
 
-    async def _probe_in(self, lane: Lane, token: object, asker: RouteProbe, doubt: Doubt) -> None:
-        try:
-            await asker.examine(doubt, answered=partial(lane.answered, token))
-        finally:
-            lane.end(token)
-
-    def _has_room(self) -> bool:
+    def _has_room_for_retry(self) -> bool:
         if (now := time.monotonic()) - self._period_began >= _PERIOD_S:
             self._period_began, self._asked_in_period = now, 0
         self._asked_in_period += 1
-        is_calm = self._asked_in_period <= _RETRIES_IN_PERIOD
-        return is_calm and len(self._for_retries) < _MAX_FOR_RETRIES
+        is_within_rate = self._asked_in_period <= _RETRIES_IN_PERIOD
+        return is_within_rate and len(self._for_retries) < _MAX_FOR_RETRIES
 
     async def _probe_for_retry(
-        self, record_id: bytes, name: str, borrowed: Borrowed | None
+        self, record_id: bytes, route: str, borrowed: Borrowed | None
     ) -> None:
-        if not (taken := await self._take([record_id], at_once=True)):
-            await asyncio.sleep(_COOL_DOWN_S)  # it was asked about just now
-            taken = await self._take([record_id], at_once=True)
-        for doubt in taken:
-            if (route := self._route_of(doubt.method, doubt.path)) is None:
+        if not (reserved := await self._reserve([record_id], at_once=True)):
+            await asyncio.sleep(_COOL_DOWN_S)  # It was probed a moment ago.
+            reserved = await self._reserve([record_id], at_once=True)
+        for doubt in reserved:
+            found = match(self._rules, doubt.method, doubt.path)
+            if not found or (probe := self._probes.get(found.rule)) is None:
                 continue
-            if not route.asker.probe.borrow:
-                await route.asker.examine(doubt)
-            elif borrowed and route.asker.route == name:  # for its own route's probe alone
-                await route.asker.examine(doubt, borrowed)
+            if not probe.probe.borrow:
+                await probe.examine(doubt)
+            elif borrowed and probe.route == route:  # A credential is lent to its own route only.
+                await probe.examine(doubt, borrowed)
 
-    async def _take(self, ids: list[bytes], *, at_once: bool) -> list[Doubt]:
+    async def _reserve(self, ids: list[bytes], *, at_once: bool) -> list[Doubt]:
         if not ids:
             return []
         return await self._store.doubts.take_doubts(

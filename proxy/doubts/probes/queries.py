@@ -1,4 +1,8 @@
-"""What a probe asks about a record, and whether that is what the probe means to ask."""
+"""Building a probe's request or SQL query from a record.
+
+A request with a missing or altered value would get "not found" for a payment that exists. So this
+refuses to build one, and notes a caveat when the request is sound but "not found" proves nothing.
+"""
 
 import json
 import re
@@ -7,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
-from proxy.doubts.probes.readings import MAX_ANSWER_BYTES
+from proxy.doubts.probes.readings import MAX_RESPONSE_BYTES
 from proxy.messages import Headers, OutboundRequest, joined
 from proxy.rules.probe import Probe
 from proxy.rules.remembered import Origin, read_origin
@@ -15,7 +19,7 @@ from proxy.rules.rule import Rule
 from proxy.store.doubts import Subject
 from proxy.templates import fill, fill_json, names_in
 
-TIMEOUT_S = 5.0
+TIMEOUT_S = 5.0  # Arbitrary, and promised in docs/doubt.md.
 
 _OWN_NAMES = frozenset({"key", "attempt"})
 _NO_HEADER_VALUE = re.compile(r"[\x00-\x1f\x7f]|\A | \Z")  # white space at an end would be trimmed
@@ -24,31 +28,33 @@ _PATH_MARKS = "/\\."
 
 
 class Unaskable(Exception):
-    """The message says why, and quotes no value."""
+    """The probe cannot be sent. The message says why, and quotes no value."""
 
 
-class Framing(NamedTuple):
-    """What a control must have in common with the question that it vouches for."""
+class RequestContext(NamedTuple):
+    """What a control must have in common with the doubt's request."""
 
     path: str | None  # the payment's, on a route with `**`
-    path_marks: str = ""  # those of _PATH_MARKS that its values bring into the question's path
+    path_marks: str = ""  # those of _PATH_MARKS that its values bring into the probe's path
     host: str | None = None  # None for the server's own
     header_values: tuple[tuple[str, str], ...] = ()
 
     @property
-    def of_path(self) -> "Framing":
+    def of_path(self) -> "RequestContext":
         """What the control's payment must have itself. The rest is taken from the doubt."""
-        return Framing(self.path, self.path_marks)
+        return RequestContext(self.path, self.path_marks)
 
 
-class Inquiry(NamedTuple):
-    values: tuple[dict[str, str], ...]  # for one question each: the key may have several spellings
-    framing: Framing
+class Lookup(NamedTuple):
+    """Everything that is needed to ask about one payment."""
+
+    values: tuple[dict[str, str], ...]  # for one request each: the key may have several spellings
+    context: RequestContext
     caveat: str | None  # why "not found" would prove nothing
     borrowed: tuple[tuple[bytes, bytes], ...] = ()
 
 
-def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Inquiry:
+def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Lookup:
     """Raises Unaskable."""
     names, origin = _names_of(rule, probe), _origin_of(subject)
     if subject.remembered is None:
@@ -67,7 +73,7 @@ def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Inquiry:
     shared = tuple((name, values[name]) for name in sorted(names.shared))
     in_path = "".join(values.get(name, "") for name in names_in(probe.path.partition("?")[0]))
     marks = "".join(each for each in _PATH_MARKS if each in in_path)
-    framing = Framing(subject.path if rule.path.open_ended else None, marks, host, shared)
+    context = RequestContext(subject.path if rule.path.open_ended else None, marks, host, shared)
 
     # The backend may know the key as it was sent: quoted, say, or in capitals.
     # A record of release 1 has no origin, and keeps that spelling among its remembered values.
@@ -86,31 +92,31 @@ def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Inquiry:
         for name in names.in_headers
     ):
         caveat = "a value in a header is not ASCII, and may have been misread"
-    return Inquiry(each_way, framing, caveat)
+    return Lookup(each_way, context, caveat)
 
 
-def question(probe: Probe, inquiry: Inquiry, values: Mapping[str, str]) -> OutboundRequest:
+def question(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> OutboundRequest:
     """Raises Unaskable."""
     for name in names_in(probe.path):
         if values.get(name, "") in ("", ".", ".."):  # the path would mean something else
             raise Unaskable(f"the record has no usable value for {name}")
-    for_headers = {**values, **dict(inquiry.framing.header_values)}
+    for_headers = {**values, **dict(lookup.context.header_values)}
     for name in names_in(probe.headers):
         if _NO_HEADER_VALUE.search(for_headers.get(name, "")):
             raise Unaskable(f"the record's {name} cannot stand in a header")
 
-    host, body = inquiry.framing.host, None
+    host, body = lookup.context.host, None
     fields = {"Host": host} if host else {}
     fields |= {name: fill(value, for_headers) for name, value in probe.headers.items()}
     headers: Headers = [(name.encode(), value.encode()) for name, value in fields.items()]
-    headers += inquiry.borrowed
+    headers += lookup.borrowed
     if probe.body is not None:
         body = json.dumps(fill_json(probe.body, values)).encode()
         if not joined(headers, b"content-type"):
             headers.append((b"Content-Type", b"application/json"))
     target = fill(probe.path, values, partial(quote, safe=""))
     return OutboundRequest(
-        probe.method, target, headers, body, probe.url, TIMEOUT_S, MAX_ANSWER_BYTES
+        probe.method, target, headers, body, probe.url, TIMEOUT_S, MAX_RESPONSE_BYTES
     )
 
 
@@ -128,7 +134,7 @@ class _Names(NamedTuple):
 
 
 def _names_of(rule: Rule, probe: Probe) -> _Names:
-    """Braces around any other name are text."""
+    """The placeholders that the probe uses. Braces around any other name are plain text."""
     known = _OWN_NAMES.union(rule.remember)
     in_headers = known.intersection(names_in(probe.headers))
     every = in_headers | known.intersection(names_in([probe.path, probe.body, probe.sql]))
@@ -145,6 +151,6 @@ def _origin_of(subject: Subject) -> Origin | None:
 
 
 def _came_in_header(rule: Rule, name: str) -> bool:
-    """Then the backend reads it now as it did in the payment."""
+    """A value that came in a header is decoded by the backend as it was in the payment."""
     selectors = rule.key_scheme.key if name == "key" else [rule.remember[name]]
     return all(each.source == "header" for each in selectors)

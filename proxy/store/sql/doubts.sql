@@ -1,44 +1,88 @@
--- Finding doubt, and handing it out to be probed. No leader is needed: the update is the ticket.
+-- Finding the records that are in doubt, and sharing them out among the proxies to be probed.
 
 -- name: count
 SELECT count(*), coalesce(date_part('epoch', max({now} - r.lease_until)), 0)
 FROM idempotency_records AS r
 WHERE r.completed_at IS NULL AND {is_doubtful};
 
+-- name: start_scan
+-- Only one of the proxies that try gets is_ours. The others see the scan as not yet due, and lock
+-- nothing. A set_at well in the future means that the database's clock has stepped back.
+WITH started AS (
+    INSERT INTO idempotency_scans AS s (name, due_at)
+    SELECT :name::text, now() + make_interval(secs => :reserve_s)
+    WHERE NOT EXISTS (
+        SELECT FROM idempotency_scans
+        WHERE name = :name AND now() BETWEEN set_at - interval '5 s' AND due_at
+    )
+    ON CONFLICT (name) DO UPDATE SET set_at = now(), due_at = excluded.due_at
+    WHERE now() NOT BETWEEN s.set_at - interval '5 s' AND s.due_at
+    RETURNING 1
+)
+SELECT EXISTS (SELECT FROM started) AS is_ours,
+    coalesce(max(rows_read), 0) AS rows_read, coalesce(max(oldest_s), 0) AS oldest_s
+FROM idempotency_scans WHERE name = :name;
+
+-- name: finish_scan
+-- A scan's name depends on the configuration, so this also forgets names that are no longer used.
+WITH forgotten AS (
+    DELETE FROM idempotency_scans WHERE due_at < now() - interval '1 day' AND name <> :name
+)
+UPDATE idempotency_scans
+SET set_at = now(), due_at = now() + make_interval(secs => :pause_s),
+    rows_read = :rows_read, oldest_s = :oldest_s
+WHERE name = :name;
+
 -- name: due
--- For each route, the newest of those never asked about, and the longest due of the others.
-SELECT id, method, path, is_new, turn FROM (
-    SELECT r.id, r.method, r.path, r.probes = 0 AS is_new, row_number() OVER (
-        PARTITION BY r.probes = 0, r.route COLLATE "C"
-        ORDER BY CASE r.probes WHEN 0 THEN -date_part('epoch', r.lease_until)
-            ELSE date_part('epoch', r.probe_at)
-        END
-    ) AS turn
+-- Reads the :newest open records, or all if that is null. Of those that are due for a probe, it
+-- gives up to :limit that were never probed and as many that were, for each route name. A scan of
+-- all of them chooses at random, so that records which no probe serves cannot hide the others.
+WITH scanned AS MATERIALIZED (
+    SELECT r.id, r.route, r.method, r.path, r.probes = 0 AS is_new, r.claimed_at,
+        r.reopened_at IS NULL AND (r.probe_at IS NULL OR r.probe_at <= now()) AND {is_doubtful}
+            AS is_due
     FROM idempotency_records AS r
-    WHERE r.completed_at IS NULL AND r.route = ANY (:routes) AND r.reopened_at IS NULL
-        AND (r.probe_at IS NULL OR r.probe_at <= now()) AND {is_doubtful}
+    WHERE r.completed_at IS NULL
+    ORDER BY r.claimed_at DESC
+    LIMIT :newest::bigint
+)
+SELECT (SELECT count(*) FROM scanned) AS rows_read,
+    array_agg(ROW(NOT is_new, place, id, method, path)) AS due
+FROM (
+    SELECT *, row_number() OVER (
+        PARTITION BY is_new, route COLLATE "C"
+        ORDER BY CASE WHEN :newest::bigint IS NULL THEN random() END, claimed_at DESC
+    ) AS place
+    FROM scanned
+    WHERE is_due
 ) AS ranked
-WHERE turn <= :limit;
+WHERE place <= :limit;
 
--- name: sample_paths
--- Some of the paths that are in doubt under each of the other names.
-SELECT route, method, path FROM (
-    SELECT *, row_number() OVER (PARTITION BY route COLLATE "C" ORDER BY random()) AS turn
-    FROM (
-        SELECT r.route, r.method, r.path
-        FROM idempotency_records AS r
-        WHERE r.completed_at IS NULL AND r.route <> ALL (:routes) AND {is_doubtful}
-        GROUP BY 1, 2, 3
-    ) AS paths
-) AS ranked
-WHERE turn <= :limit;
+-- name: replace_queues
+-- This also drops what was queued for a configuration that no proxy runs any more.
+WITH dropped AS (
+    DELETE FROM idempotency_probe_queue
+    WHERE queue = ANY (:queues) OR queued_at < now() - interval '1 hour'
+)
+INSERT INTO idempotency_probe_queue (queue, place, records)
+SELECT queue, place, array_agg(record)
+FROM unnest(:queue::text[], :place::integer[], :record::bytea[]) AS due (queue, place, record)
+GROUP BY queue, place;
 
--- name: put_off
-UPDATE idempotency_records AS r SET probe_at = now() + make_interval(secs => :again_in_s)
-WHERE r.id = ANY (:ids) AND r.reopened_at IS NULL AND {is_doubtful};
+-- name: take_batches
+-- The first batch of each queue. SKIP LOCKED gives proxies that ask together different batches.
+DELETE FROM idempotency_probe_queue
+WHERE ctid = ANY (ARRAY(
+    SELECT head.ctid FROM unnest(:queues::text[]) AS wanted (name), LATERAL (
+        SELECT ctid FROM idempotency_probe_queue WHERE queue = wanted.name
+        ORDER BY place LIMIT 1 FOR UPDATE SKIP LOCKED
+    ) AS head
+))
+RETURNING queue, records;
 
 -- name: take_for_probe_if_doubtful
--- When a retry is waiting, the back-off does not count; the pause always does.
+-- Moving probe_at reserves the record, so that only one proxy probes it. A waiting retry (:at_once)
+-- skips the back-off, but never the short pause since the last probe.
 WITH {durably}
 UPDATE idempotency_records AS r
 SET probed_at = clock.now, probe_at = clock.now + make_interval(secs => :reserve_s),
@@ -60,8 +104,8 @@ FROM (
 WHERE r.id = ANY (:ids) AND r.id = n.id AND r.attempt = n.attempt AND r.reopened_at IS NULL;
 
 -- name: walk_paid
--- A stretch of the index that expiry needs anyway, which among records of one ttl is by their age.
--- If it is full, its last row comes whatever it is, to say where to go on.
+-- Reads one page of the expiry index, which orders records of one ttl by age. If the page is full,
+-- its last row is returned even if it is not wanted, to say where the next page starts.
 WITH stretch AS MATERIALIZED (
     SELECT r.id, r.attempt, r.attempts, r.key, r.method, r.path, r.remembered, r.origin, r.owner,
         r.expires_at, r.completed_at,

@@ -1,11 +1,16 @@
--- Telling `notify` of doubts. Nobody writes a lapse or an expiry down, so a watcher compares
--- the records with the doubts that have been announced.
+-- The queue of events for `notify`. No statement runs when a lease lapses or a record expires, so
+-- scans find those changes by comparing the records with the doubts that have been announced.
 
 -- name: unannounced
--- An open record that has expired was in doubt before that.
-SELECT r.id FROM idempotency_records AS r
-WHERE r.completed_at IS NULL AND r.announced IS DISTINCT FROM r.attempt AND {state} <> 'in_flight'
-LIMIT :limit;
+-- Reads the :newest open records, or all if that is null. One that has expired was in doubt first.
+SELECT count(*) AS rows_read, (array_agg(id) FILTER (WHERE is_wanted))[1 : :limit] AS found
+FROM (
+    SELECT r.id, r.announced IS DISTINCT FROM r.attempt AND {state} <> 'in_flight' AS is_wanted
+    FROM idempotency_records AS r
+    WHERE r.completed_at IS NULL
+    ORDER BY r.claimed_at DESC
+    LIMIT :newest::bigint
+) AS scanned;
 
 -- name: announce
 -- The mark on the record makes it happen once, whoever else tries.
@@ -38,7 +43,7 @@ SELECT id, gen_random_uuid(), unnest(:receivers::text[]), 'doubt.opened', opened
 FROM marked;
 
 -- name: compare
--- A stretch of the announced doubts: how long it is, where it ends, and those that are over.
+-- One page of the announced doubts: how long it is, where it ends, and those that are over.
 SELECT count(*) AS examined, max(encode(record_id, 'hex') COLLATE "C") AS last,
     array_agg(record_id) FILTER (WHERE is_over) AS over
 FROM (
@@ -54,7 +59,8 @@ FROM (
 ) AS stretch;
 
 -- name: settle_if_over
--- For every end that no decision of this release wrote down. A renewed lease may lapse again.
+-- Works out how a doubt ended when no decision recorded it. If its lease was renewed, the record's
+-- mark is cleared, because the lease may lapse again.
 WITH {durably},
 seen AS MATERIALIZED (
     SELECT d.record_id, d.doubt, coalesce(a.actor, 'proxy') AS actor,
@@ -117,7 +123,8 @@ ORDER BY due_at
 LIMIT :limit;
 
 -- name: take
--- The update is the ticket. The time is compared in a way that no index serves.
+-- Moving due_at reserves the event for one proxy. The time is compared in a way that no index
+-- serves, so that Postgres finds the rows by their primary key.
 UPDATE idempotency_events AS e SET due_at = now() + make_interval(secs => :reserve_s)
 WHERE e.record_id = ANY (:ids) AND e.event::text = ANY (:events) AND now() - e.due_at >= '0'
 RETURNING e.record_id, e.event::text, e.type, e.at, e.attempt::text, e.key, e.route, e.remembered,
