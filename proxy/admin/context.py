@@ -13,12 +13,13 @@ from proxy.store import Store
 
 @dataclass
 class Context:
-    settings: Settings  # those in force; a reload replaces them
-    store: Store  # connections of its own, so that browsing never delays a claim
+    settings: Settings  # A reload replaces them.
+    store: Store  # It has its own connections, so that browsing never delays a claim.
     has_worker: Callable[[], bool] = lambda: True
-    is_open: bool = False  # the schema and the rules have been checked, and workers serve
+    is_open: bool = False  # The schema and the rules have been checked, and workers are serving.
     is_draining: bool = False
-    scraping: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that it takes one thread
+    # Scrapes of /metrics take turns, so that many at once cannot fill the thread pool.
+    scraping: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:
         self.write_check = WriteCheck(self.store)

@@ -1,5 +1,10 @@
-"""What an operator may ask for. The descriptions become the OpenAPI document."""
+"""What an operator may ask for, and the error that is raised when a request is refused.
 
+The API and the `records` command parse their input with the same models. The fields' descriptions
+and the names of the request bodies are public, because they become the OpenAPI document.
+"""
+
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,33 +18,86 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
-from proxy.admin.refusals import Refusal
+from proxy.messages import HEADER_NAME, HOP_BY_HOP
 from proxy.rules.keys import UUID, unquoted
+from proxy.rules.problems import problem_body
 from proxy.store.search import SearchQuery
 
+# Each error code, with its HTTP status and its title.
+ERRORS = {
+    "invalid": (400, "Invalid request"),
+    "unauthorized": (401, "Token missing or wrong"),
+    "forbidden": (403, "Not allowed"),
+    "not_found": (404, "Not found"),
+    "method_not_allowed": (405, "Method not allowed"),
+    "request_timeout": (408, "Request timeout"),
+    "wrong_state": (409, "Wrong state"),
+    "force_required": (409, "The payment may yet happen, or did"),
+    "body_too_large": (413, "Request body too large"),
+    "database_unavailable": (503, "Database unavailable"),
+    "authorizer_unavailable": (503, "Sign-on keys unavailable"),
+}
+
+
+class OperatorError(Exception):
+    """A refused request. If one field is the cause, `detail` starts with that field's name."""
+
+    def __init__(self, code: str, detail: str, **members: Any) -> None:
+        super().__init__(code, detail)
+        self.code, self.detail, self._members = code, detail, members
+        self.status, self.title = ERRORS[code]
+
+    def body(self) -> bytes:
+        category = "api_error" if self.status >= 500 else "invalid_request_error"
+        problem = problem_body(self.status, self.code, self.title, self.detail, category)
+        return json.dumps(json.loads(problem) | self._members).encode()
+
+
+# The sizes of a page and of a bulk request. They are arbitrary, but documented.
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1000
+MAX_DECISIONS = 1000
 
 PublicState = Literal["in_flight", "in_doubt", "completed"]
 
-_FAULTS_SHOWN = 5
-_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")  # Postgres can hold neither
+# These keep an error message readable, whatever was sent. Both are arbitrary.
+_MAX_ERRORS_SHOWN = 5
+_MAX_MESSAGE_LENGTH = 500
+# Enough for 1,000 completions with 25 headers each, and parsed in a few tens of milliseconds.
+_MAX_JSON_SYNTAX_BYTES = 200_000
 
 
 def storable(text: str) -> str:
-    if _NOT_TEXT.search(text):
-        raise ValueError("expected UTF-8 text with no NUL character")
-    return text
+    """Postgres can hold neither a NUL nor a lone surrogate, which UTF-8 cannot encode."""
+    with suppress(UnicodeEncodeError):
+        if b"\0" not in text.encode():
+            return text
+    raise ValueError("expected UTF-8 text with no NUL character")
 
 
-def _moment(text: str) -> datetime:
+def _reject_too_many_values(body: bytes) -> None:
+    """Bounds the work of parsing JSON, by measuring what lies outside its strings.
+
+    Long strings are cheap to parse, but millions of small values take seconds. The parser holds the
+    GIL for all that time, so it would stall this process's payments even from another thread.
+    """
+    unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    pieces = unescaped.split(b'"', _MAX_JSON_SYNTAX_BYTES + 2)
+    syntax = b'""'.join(pieces[::2]).translate(None, b" \t\r\n")
+    if len(syntax) > _MAX_JSON_SYNTAX_BYTES:
+        raise OperatorError("invalid", "request body: expected JSON with far fewer values")
+
+
+def _time_with_zone(text: str) -> datetime:
     # In a query, the + before a zone turns into a space unless it is escaped.
     spelled = re.sub(r"(:\d\d[.,\d]*) (\d\d(:?\d\d)?)$", r"\1+\2", text.strip().upper())
     with suppress(ValueError, OverflowError):
-        if (moment := datetime.fromisoformat(spelled.replace(" UTC", "Z"))).tzinfo:
-            return moment.astimezone(UTC)
+        if (time := datetime.fromisoformat(spelled.replace(" UTC", "Z"))).tzinfo:
+            return time.astimezone(UTC)
     raise ValueError("expected a time in ISO 8601 with its zone, such as 2026-03-01T09:30:00Z")
 
 
@@ -57,26 +115,28 @@ def _name_and_value(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(storable)]
-Moment = Annotated[datetime, BeforeValidator(_moment)]
+TimeWithZone = Annotated[datetime, BeforeValidator(_time_with_zone)]
 
 
 class Input(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
     def parse(cls, given: bytes | Mapping[str, Any]) -> Self:
-        """From JSON or from values. Raises a Refusal that names the faulty fields."""
+        """From JSON or from values. Raises an OperatorError that names the invalid fields."""
         try:
             if isinstance(given, bytes):
+                _reject_too_many_values(given)
                 return cls.model_validate_json(given)
             return cls.model_validate(given)
         except ValidationError as error:
-            faults = [
-                f"{'.'.join(map(str, fault['loc']))[:100] or 'request body'}: "
-                + fault["msg"].removeprefix("Value error, ")
-                for fault in error.errors()[:_FAULTS_SHOWN]
+            found = error.errors(include_url=False, include_context=False, include_input=False)
+            messages = [
+                f"{'.'.join(map(str, each['loc']))[:100] or 'request body'}: "
+                + each["msg"].removeprefix("Value error, ")[:_MAX_MESSAGE_LENGTH]
+                for each in found[:_MAX_ERRORS_SHOWN]
             ]
-            raise Refusal("invalid", "; ".join(faults)) from None
+            raise OperatorError("invalid", "; ".join(messages)) from None
 
 
 class AuditFilter(Input):
@@ -105,10 +165,119 @@ class RecordFilter(AuditFilter):
     attempt: Annotated[str, AfterValidator(_attempt)] | None = Field(
         None, description="Only the open record with this `X-Idempotency-Attempt`."
     )
-    since: Moment | None = Field(None, description="Only records first claimed then or later.")
-    until: Moment | None = Field(None, description="Only records first claimed then or earlier.")
+    since: TimeWithZone | None = Field(
+        None, description="Only records first claimed then or later."
+    )
+    until: TimeWithZone | None = Field(
+        None, description="Only records first claimed then or earlier."
+    )
 
-    def sought(self) -> SearchQuery:
+    def query(self) -> SearchQuery:
         name, _, value = (self.remembered or "").partition(":")
         shared = self.model_dump(include={"state", "route", "attempt", "since", "until"})
         return SearchQuery(self.spellings, remembered=(name, value) if name else None, **shared)
+
+
+MAX_HEADER_BYTES = 8000  # for all of a response's headers; many clients read no more than 8 KiB
+
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+BODILESS_STATUSES = (204, 205, 304)
+_RESERVED_HEADERS = {
+    **dict.fromkeys(map(bytes.decode, HOP_BY_HOP), "it belongs to one connection"),
+    **dict.fromkeys(("content-length", "idempotent-replayed"), "the proxy sets it"),
+    **dict.fromkeys(("set-cookie", "set-cookie2"), "cookies are never replayed"),
+    "content-encoding": "the body is stored as plain text",
+}
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("expected a few words on what was checked, for the audit trail")
+    return text
+
+
+class StrictInput(Input):
+    model_config = ConfigDict(strict=True)
+
+
+class WithReason(StrictInput):
+    reason: Annotated[
+        str,
+        Field(min_length=1, max_length=2000),
+        AfterValidator(storable),
+        AfterValidator(_not_blank),
+    ] = Field(description="What was checked. It stays in the audit trail, unencrypted.")
+
+
+class WithForce(StrictInput):
+    force: bool = Field(False, description="Release even though `release_needs_force` is true.")
+
+
+class ResponseInput(StrictInput):
+    status: int = Field(ge=200, le=599, description="The status that retries will get.")
+    headers: dict[str, str] = Field(
+        {}, description="End-to-end headers. None is added, so name a `Content-Type`."
+    )
+    body: str = Field("", description="The body that retries will get, in UTF-8.")
+
+    @field_validator("headers")
+    @classmethod
+    def _cannot_break_framing(cls, headers: dict[str, str]) -> dict[str, str]:
+        if sum(len(name) + len(value) + 4 for name, value in headers.items()) > MAX_HEADER_BYTES:
+            raise ValueError(f"expected at most {MAX_HEADER_BYTES} bytes in all")
+        for name, value in headers.items():
+            if not HEADER_NAME.fullmatch(name):
+                raise ValueError(f"{name[:100]!a} is not a header's name")
+            if why := _RESERVED_HEADERS.get(name.lower()):
+                raise ValueError(f"leave out {name}: {why}")
+            if not _HEADER_VALUE.fullmatch(value):
+                raise ValueError(f"expected one line of printable ASCII in {name}")
+        if len({name.lower() for name in headers}) < len(headers):
+            raise ValueError("expected each name once")
+        return headers
+
+    @field_validator("body")
+    @classmethod
+    def _suits_the_status(cls, body: str, info: ValidationInfo) -> str:
+        if body and info.data.get("status") in BODILESS_STATUSES:
+            raise ValueError(f"expected none with status {info.data['status']}")
+        return storable(body)
+
+
+class Release(WithForce, WithReason):
+    pass
+
+
+class Completion(ResponseInput, WithReason):
+    pass
+
+
+class Erasure(WithReason):
+    pass
+
+
+class Reopening(WithReason):
+    pass
+
+
+class BulkItem(StrictInput):
+    id: Text = Field(max_length=200)
+
+
+class BulkRelease(WithForce, BulkItem):
+    action: Literal["release"]
+
+
+class BulkCompletion(ResponseInput, BulkItem):
+    action: Literal["complete"]
+
+
+class BulkOther(BulkItem):
+    action: Literal["erase", "reopen"]
+
+
+class Bulk(WithReason):
+    dry_run: bool = Field(False, description="Say what would happen, and change nothing.")
+    decisions: list[
+        Annotated[BulkRelease | BulkCompletion | BulkOther, Field(discriminator="action")]
+    ] = Field(max_length=MAX_DECISIONS, description="Those on one record apply in this order.")

@@ -1,12 +1,19 @@
-"""What an operator can see and decide, through the API and on the command line alike."""
+"""What an operator can see and decide. The API and the `records` command both call this.
 
-from collections.abc import Sequence
+It translates between the public models (inputs.py and views.py) and the code that does the work:
+proxy/store/search.py for listings, and proxy/doubts/decisions.py for decisions.
+"""
 
-from proxy.admin import references
-from proxy.admin.decisions import Bulk, Forcible, GivenAnswer, Reasoned, Strict
-from proxy.admin.inputs import AuditFilter, RecordFilter
-from proxy.admin.obstacles import refusal_of
-from proxy.admin.refusals import Refusal
+from proxy.admin.inputs import (
+    AuditFilter,
+    Bulk,
+    OperatorError,
+    RecordFilter,
+    ResponseInput,
+    StrictInput,
+    WithForce,
+    WithReason,
+)
 from proxy.admin.views import (
     AuditPage,
     BulkResult,
@@ -15,11 +22,21 @@ from proxy.admin.views import (
     Entry,
     RecordPage,
     RecordView,
+    cursor,
+    parse_cursor,
+    parse_id,
 )
 from proxy.config import Settings
 from proxy.config.admin import OperatorRole
-from proxy.core.transitions import State
-from proxy.doubts.decisions import Action, Decider, Effect, Obstacle, Ruling
+from proxy.doubts.decisions import (
+    Action,
+    DecisionResult,
+    DecisionRunner,
+    ManualDecision,
+    Rejection,
+    look_up,
+)
+from proxy.messages import Response
 from proxy.store import Store
 from proxy.store.search import RecordDetails
 
@@ -29,90 +46,69 @@ _STATE_AFTER = {"release": "absent", "reopen": "in_doubt"}
 class Operator:
     def __init__(self, name: str, role: OperatorRole, store: Store, settings: Settings) -> None:
         self.name, self.role, self.store = name, role, store
-        self._largest_body = settings.limits.response_body
+        self._max_body_bytes = settings.limits.response_body
 
     async def records(self, wanted: RecordFilter) -> RecordPage:
         keys = wanted.spellings
-        start = references.parse_cursor(wanted.cursor, "records", keys)
+        start = parse_cursor(wanted.cursor, "records", keys)
         rows, end = await self.store.search.list_records(
-            wanted.sought(), limit=wanted.limit, after=start
+            wanted.query(), limit=wanted.limit, after=start
         )
-        shown = await self._shown(rows)
-        return RecordPage(records=shown, next=references.cursor(end, "records", keys))
+        records = [RecordView.of(row) for row in rows]
+        return RecordPage(records=records, next=cursor(end, "records", keys))
 
     async def record(self, public_id: str) -> RecordView:
-        record_id, attempt = references.parse_id(public_id)
-        rows = await self.store.search.details([record_id])
-        if rows and rows[0].attempt == attempt:
-            return (await self._shown(rows))[0]
-        earlier = (await self.store.search.last_decisions([record_id])).get((record_id, attempt))
-        missing = Effect(None, Obstacle.NEW_ATTEMPT if rows else Obstacle.GONE, earlier)
-        refusal = refusal_of("release", missing)
-        assert refusal
-        raise refusal
+        return RecordView.of(_record_or_raise(await look_up(self.store, *parse_id(public_id))))
 
     async def audit(self, wanted: AuditFilter) -> AuditPage:
         keys = wanted.spellings
-        start = references.parse_cursor(wanted.cursor, "audit", keys)
+        start = parse_cursor(wanted.cursor, "audit", keys)
         rows, end = await self.store.search.list_audit(keys=keys, limit=wanted.limit, after=start)
-        shown = [Entry.of(row) for row in rows]
-        return AuditPage(entries=shown, next=references.cursor(end, "audit", keys))
+        return AuditPage(entries=[Entry.of(row) for row in rows], next=cursor(end, "audit", keys))
 
-    async def decide(self, public_id: str, action: Action, order: Reasoned) -> Decided:
-        ruling = self.ruling(public_id, action, order)
-        [effect] = await Decider(self.store, self.name, order.reason).carry_out([ruling])
-        if refusal := refusal_of(action, effect):
-            raise refusal
-        assert effect.record
-        state = _STATE_AFTER.get(action, "completed")
+    async def decide(self, public_id: str, action: Action, given: WithReason) -> Decided:
+        decision = self._decision(public_id, action, given)
+        [result] = await DecisionRunner(self.store, self.name, given.reason).apply([decision])
+        key, state = _record_or_raise(result).key, _STATE_AFTER.get(action, "completed")
         return Decided.model_validate(
-            {"action": action, "id": public_id, "key": effect.record.key, "state": state}
+            {"action": action, "id": public_id, "key": key, "state": state}
         )
 
     async def decide_many(self, bulk: Bulk) -> BulkResults:
-        results: dict[int, BulkResult] = {}
-        rulings: dict[int, Ruling] = {}
-        for place, item in enumerate(bulk.decisions):
+        results: dict[int, DecisionResult] = {}
+        valid: dict[int, ManualDecision] = {}
+        for index, item in enumerate(bulk.decisions):
             try:
-                rulings[place] = self.ruling(item.id, item.action, item)
-            except Refusal as refusal:
-                results[place] = _result(item.id, item.action, Effect(None), refusal)
-        ruled = await self.rule(list(rulings.values()), bulk.reason, dry_run=bulk.dry_run)
-        results.update(zip(rulings, ruled, strict=True))
-        return BulkResults(dry_run=bulk.dry_run, results=[results[n] for n in sorted(results)])
-
-    async def rule(
-        self, rulings: Sequence[Ruling], reason: str, *, dry_run: bool = False
-    ) -> list[BulkResult]:
-        decider = Decider(self.store, self.name, reason)
-        effects = await (decider.predict if dry_run else decider.carry_out)(rulings)
-        return [
-            _result(references.public_id(r.id, r.attempt), r.action, e, refusal_of(r.action, e))
-            for r, e in zip(rulings, effects, strict=True)
+                valid[index] = self._decision(item.id, item.action, item)
+            except OperatorError as error:
+                results[index] = DecisionResult(None, Rejection(error.code, error.detail))
+        runner = DecisionRunner(self.store, self.name, bulk.reason)
+        run = runner.dry_run if bulk.dry_run else runner.apply
+        results.update(zip(valid, await run(list(valid.values())), strict=True))
+        shown = [
+            BulkResult.of(item.id, item.action, results[index])
+            for index, item in enumerate(bulk.decisions)
         ]
+        return BulkResults(dry_run=bulk.dry_run, results=shown)
 
-    def ruling(self, public_id: str, action: Action, order: Strict) -> Ruling:
-        answer = order.answer() if isinstance(order, GivenAnswer) else None
-        if answer and len(answer.body) > self._largest_body:
-            limit = f"{self._largest_body} bytes (limits.response_body)"
-            raise Refusal("invalid", f"body: expected at most {limit}")
-        force = isinstance(order, Forcible) and order.force
-        return Ruling(action, *references.parse_id(public_id), force, answer)
+    def response_to_store(self, given: ResponseInput) -> Response:
+        body = given.body.encode()
+        if len(body) > self._max_body_bytes:
+            limit = f"{self._max_body_bytes} bytes (limits.response_body)"
+            raise OperatorError("invalid", f"body: expected at most {limit}")
+        headers = [(name.encode(), value.strip().encode()) for name, value in given.headers.items()]
+        return Response(given.status, headers, body)
 
-    async def _shown(self, rows: list[RecordDetails]) -> list[RecordView]:
-        completed = [row.id for row in rows if row.state is State.COMPLETED]
-        reopenable = await self.store.decisions.reopenable(completed) if completed else set()
-        return [RecordView.of(row, can_reopen=(row.id, row.attempt) in reopenable) for row in rows]
+    def _decision(self, public_id: str, action: Action, given: StrictInput) -> ManualDecision:
+        response = self.response_to_store(given) if isinstance(given, ResponseInput) else None
+        force = isinstance(given, WithForce) and given.force
+        return ManualDecision(action, *parse_id(public_id), force, response)
 
 
-def _result(public_id: str, action: Action, effect: Effect, refusal: Refusal | None) -> BulkResult:
-    known = effect.record or effect.earlier
-    return BulkResult(
-        id=public_id,
-        action=action,
-        ok=refusal is None,
-        code=refusal.code if refusal else None,
-        detail=refusal.detail if refusal else None,
-        key=known.key if known else None,
-        decided=Entry.of(effect.earlier) if effect.earlier else None,
-    )
+def _record_or_raise(result: DecisionResult) -> RecordDetails:
+    record, rejection, earlier = result
+    if rejection:
+        members = {"decided": Entry.of(earlier).model_dump(mode="json")} if earlier else {}
+        raise OperatorError(rejection.code, rejection.detail, **members)
+    assert record
+    return record

@@ -1,4 +1,4 @@
-"""The figures at the head of the console: doubt in the database, and this proxy's counters."""
+"""`/api/overview`: how many records are in doubt, and this proxy's counters, for the console."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from proxy.config.admin import OperatorRole
 from proxy.store import Store, Unavailable
 from proxy.telemetry import metrics
 
-_DATABASE_WAIT_S = 2.0
+_DATABASE_WAIT_S = 2.0  # Arbitrary. After this, the console shows the counters alone.
 _LET_THROUGH = ("forwarded", "passthrough")
 
 # Under `enforce`, each of these is a repeat of an earlier request, and is kept from the backend.

@@ -1,185 +1,189 @@
-"""The rules in force, as operators see them.
+"""`/api/rules`: the rules in force, without anything that could hold a secret.
 
-Fields are named one by one. Whatever could hold a secret is left out: configured headers, URLs,
-what `probe` and `authorize` ask, and the secret of `jwt`.
+The response and its OpenAPI schema are derived from the `Rule` model, so a new field of a rule
+appears here by itself. `_may_hold_secret` says which fields are left out. A duration gets the
+suffix `_seconds`. `_COMPUTED` lists the few members that are more than a copy of a field.
 """
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, reduce
+from operator import attrgetter, or_
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from pydantic import Field
+from pydantic import Field, create_model
+from pydantic.fields import FieldInfo
 
 from proxy.admin.views import View
-from proxy.core.records import NEVER_S, Compare, OnDoubt
-from proxy.rules.keys import KeyFormat, KeyScheme, KeySpelling, UniqueKeys
-from proxy.rules.outcomes import Outcome, Then
+from proxy.core.records import NEVER_S
+from proxy.fields.network import BaseUrl, DatabaseUrl, HeaderFields, Target, WebUrl
+from proxy.fields.scalars import Duration, Period, Section, Ttl, WatchedFile
+from proxy.rules.cors import Cors
+from proxy.rules.outcomes import Outcome
+from proxy.rules.paths import PathPattern
 from proxy.rules.probe import Probe
-from proxy.rules.rule import Mode, Rule, ScopeRequired
-from proxy.rules.sections import Jwt
+from proxy.rules.rule import LookUpFields, Rule
+from proxy.rules.sections import Authorize, Jwt
+from proxy.rules.selectors import Selector
+from proxy.rules.values import DoubtStatuses, Statuses, StatusSet
 
 
-class KeyingView(View):
-    key: list[str]
-    format: KeyFormat
-    key_spelling: KeySpelling
-    scope: list[str]
-    namespace: list[str]
-    unique_keys: UniqueKeys
+class _Member(NamedTuple):
+    type: Any
+    value_of: Callable[[Any], Any]
+    description: str | None = None
 
 
-class OutcomeView(View):
-    status: list[str] | None = Field(description="Null for any.")
-    headers: dict[str, list[str]]
-    body: dict[str, list[str | None]]
-    text: str | None
-    then: Then
-    store_as: int | None = Field(description="A probe's `as`.")
+def _second_scheme(rule: Rule) -> dict[str, Any] | None:
+    return _members_of(LookUpFields, rule.schemes[1]) if len(rule.schemes) > 1 else None
 
 
-class JwtView(View):
-    keys: Literal["jwks_url", "jwks_file", "secret"] = Field(description="Which of these is set.")
-    issuer: str | None
-    audience: list[str]
-    source: str = Field(description="Its `from`.")
+# These are added to a section's own fields, or replace the field of the same name.
+_COMPUTED: dict[type[Section], dict[str, _Member]] = {
+    Rule: {
+        "is_fallback": _Member(
+            bool, attrgetter("is_fallback"), "It is `unmatched`: for keyed requests with no route."
+        ),
+        "also_look_up": _Member(LookUpFields | None, _second_scheme),
+        "ttl_seconds": _Member(
+            float | None, lambda rule: rule.ttl if rule.ttl < NEVER_S else None, "Null for `never`."
+        ),
+        "has_authorize": _Member(bool, lambda rule: rule.authorize is not None),
+        "has_probe": _Member(bool, lambda rule: rule.probe is not None),
+        "absent_after_seconds": _Member(
+            float | None, lambda rule: rule.probe and rule.probe.absent_after
+        ),
+    },
+    Outcome: {
+        "headers": _Member(
+            dict[str, list[str]],
+            lambda outcome: {name.lower(): values for name, values in outcome.headers.items()},
+        ),
+        "store_as": _Member(
+            int | None, lambda outcome: getattr(outcome, "store_as", None), "A probe's `as`."
+        ),
+    },
+    Cors: {"origins": _Member(list[str], lambda cors: sorted(cors.origins))},
+    Jwt: {
+        "keys": _Member(
+            Literal["jwks_url", "jwks_file", "secret"],
+            lambda jwt: "jwks_url" if jwt.jwks_url else "jwks_file" if jwt.jwks_file else "secret",
+            "Which of these is set.",
+        )
+    },
+    Probe: {
+        "asks": _Member(
+            Literal["backend", "url", "sql"],
+            lambda probe: "sql" if probe.sql else "url" if probe.url else "backend",
+        ),
+        "method": _Member(
+            str | None, lambda probe: None if probe.sql else probe.method, "Null for `sql`."
+        ),
+        "host": _Member(
+            Literal["upstream", "payment"],
+            lambda probe: "payment" if probe.sends_payments_host else "upstream",
+        ),
+        # These two are free text, but they hold only the names of headers and of JSON members.
+        "borrow": _Member(list[str], attrgetter("borrow")),
+        "pick": _Member(str | None, attrgetter("pick")),
+    },
+}
 
 
-class CorsView(View):
-    origins: list[str]
-    credentials: bool
+def _may_hold_secret(section: type[Section], field: FieldInfo) -> bool:
+    if not field.repr:  # It was declared with `secret=True`.
+        return True
+    if _is_of_kind(field, HeaderFields, Target, BaseUrl, WebUrl, DatabaseUrl, WatchedFile):
+        return True
+    # These sections describe a request to another server, and any text in one may be a credential.
+    is_free_text = any(part is str or part is Any for part in _parts(field.annotation))
+    return is_free_text and issubclass(section, Probe | Authorize)
 
 
-class ProbeView(View):
-    asks: Literal["backend", "url", "sql"]
-    method: str | None = Field(description="Null for `sql`.")
-    host: Literal["upstream", "payment"]
-    borrow: list[str]
-    pick: str | None
-    outcomes: list[OutcomeView]
-    status: int
-    control: bool
-    rate: int | None
+def _is_of_kind(field: FieldInfo, *kinds: Any) -> bool:
+    """A kind, such as `Duration`, is an `Annotated` type, and is recognised by its validators."""
+    parts = [*field.metadata, *_parts(field.annotation)]
+    return any(all(marker in parts for marker in kind.__metadata__) for kind in kinds)
 
 
-class RuleView(KeyingView):
-    """Each field is the configuration's of the same name."""
-
-    name: str
-    path: str
-    methods: list[str]
-    mode: Mode
-    is_fallback: bool = Field(description="It is `unmatched`: for keyed requests with no route.")
-    required: bool
-    max_key_length: int
-    scope_required: ScopeRequired
-    also_look_up: KeyingView | None
-    compare: Compare
-    ignore: list[str]
-    ttl_seconds: float | None = Field(description="Null for `never`.")
-    wait_seconds: float
-    timeout_seconds: float
-    deadline_seconds: float
-    store_statuses: list[str]
-    doubt_statuses: list[str]
-    on_doubt: OnDoubt
-    outcomes: list[OutcomeView]
-    replay_merge: dict[str, Any]
-    error_body: dict[str, Any]
-    cors: CorsView | None
-    lookup: str | None
-    ask_unencoded: bool
-    remember: dict[str, str]
-    jwt: JwtView | None
-    probe: ProbeView | None
-    has_authorize: bool
-    has_probe: bool
-    absent_after_seconds: float | None
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
 
 
-class Rules(View):
-    rules: list[RuleView] = Field(description="In the order in which they are tried.")
+@cache
+def _members(section: type[Section]) -> dict[str, _Member]:
+    members = {}
+    for name, field in section.model_fields.items():
+        # `place` is no setting. It says where on the proxy's disk the route was read from.
+        if _may_hold_secret(section, field) or (issubclass(section, Rule) and name == "place"):
+            continue
+        kind: Any = list[str] if _is_of_kind(field, Statuses, DoubtStatuses) else field.annotation
+        if field.default_factory and section is not LookUpFields:  # The field may be left out.
+            kind |= None
+        suffix = "_seconds" if _is_of_kind(field, Duration, Period, Ttl) else ""
+        members[name + suffix] = _Member(kind, attrgetter(name))
+    for base in reversed(section.__mro__):
+        members |= _COMPUTED.get(base, {})
+    return members
 
 
-def describe(rules: Iterable[Rule]) -> Rules:
-    return Rules(rules=[_view(rule) for rule in rules])
+def _members_of(section: type[Section], source: Any) -> dict[str, Any]:
+    return {name: _json_value(each.value_of(source)) for name, each in _members(section).items()}
 
 
-def _view(rule: Rule) -> RuleView:
-    cors = rule.cors
-    return RuleView(
-        name=rule.name,
-        path=rule.path.text,
-        methods=sorted(rule.methods),
-        mode=rule.mode,
-        is_fallback=rule.is_fallback,
-        **dict(_keying(rule.key_scheme)),
-        required=rule.required,
-        max_key_length=rule.max_key_length,
-        scope_required=rule.scope_required,
-        also_look_up=_keying(rule.schemes[1]) if len(rule.schemes) > 1 else None,
-        compare=rule.policy.compare,
-        ignore=list(rule.policy.ignore),
-        ttl_seconds=None if rule.policy.ttl_s >= NEVER_S else rule.policy.ttl_s,
-        wait_seconds=rule.wait,
-        timeout_seconds=rule.timeout,
-        deadline_seconds=rule.policy.deadline_s,
-        store_statuses=rule.store_statuses.spelled(),
-        doubt_statuses=rule.doubt_statuses.spelled(),
-        on_doubt=rule.policy.on_doubt,
-        outcomes=[_outcome(each) for each in rule.outcomes],
-        replay_merge=dict(rule.replay_merge),
-        error_body=dict(rule.error_body),
-        cors=CorsView(origins=sorted(cors.origins), credentials=cors.credentials) if cors else None,
-        lookup=rule.lookup.text if rule.lookup else None,
-        ask_unencoded=rule.ask_unencoded,
-        jwt=_jwt(rule.jwt) if rule.jwt else None,
-        probe=_probe(rule.probe) if rule.probe else None,
-        remember={name: str(selector) for name, selector in rule.remember.items()},
-        has_authorize=rule.authorize is not None,
-        has_probe=rule.probe is not None,
-        absent_after_seconds=rule.probe.absent_after if rule.probe else None,
-    )
+def _json_value(value: Any) -> Any:
+    match value:
+        case Section():
+            return _members_of(type(value), value)
+        case StatusSet():
+            return value.spelled()
+        case PathPattern():
+            return value.text
+        case Selector():
+            return str(value)
+        case Mapping():
+            return {name: _json_value(each) for name, each in value.items()}
+        case frozenset():
+            return sorted(map(_json_value, value))
+        case tuple() | list():
+            return [_json_value(each) for each in value]
+    return value if isinstance(value, int | float | None) else str(value)
 
 
-def _keying(keying: KeyScheme) -> KeyingView:
-    return KeyingView(
-        key=[str(each) for each in keying.key],
-        format=keying.format,
-        key_spelling=keying.key_spelling,
-        scope=[str(each) for each in keying.scope],
-        namespace=[str(each) for each in keying.namespace],
-        unique_keys=keying.unique_keys,
-    )
+def _json_type(annotation: Any) -> Any:
+    """The type of what `_json_value` makes of such a value."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _json_type(arguments[0])
+    if origin in (Union, UnionType):
+        return reduce(or_, map(_json_type, arguments))
+    if origin in (tuple, list, frozenset):
+        return list.__class_getitem__(_json_type(arguments[0]))
+    if origin is dict:
+        return dict.__class_getitem__((str, _json_type(arguments[1])))
+    if origin is Literal or annotation in (bool, int, float, NoneType, Any):
+        return annotation
+    return _view_of(annotation) if issubclass(annotation, Section) else str
 
 
-def _outcome(outcome: Outcome) -> OutcomeView:
-    return OutcomeView(
-        status=None if outcome.status is None else outcome.status.spelled(),
-        headers={name.lower(): list(values) for name, values in outcome.headers.items()},
-        body={path: list(values) for path, values in outcome.body.items()},
-        text=outcome.text,
-        then=outcome.then,
-        store_as=getattr(outcome, "store_as", None),
-    )
+@cache
+def _view_of(section: type[Section]) -> type[View]:
+    fields: dict[str, Any] = {
+        name: (_json_type(member.type), Field(description=member.description))
+        for name, member in _members(section).items()
+    }
+    name = "Keying" if section is LookUpFields else section.__name__  # its name in OpenAPI
+    return create_model(f"{name}View", __base__=View, **fields)
 
 
-def _jwt(check: Jwt) -> JwtView:
-    return JwtView(
-        keys="jwks_url" if check.jwks_url else "jwks_file" if check.jwks_file else "secret",
-        issuer=check.issuer,
-        audience=list(check.audience),
-        source=str(check.source),
-    )
+Rules = create_model(
+    "Rules",
+    __base__=View,
+    rules=(_json_type(list[Rule]), Field(description="In the order in which they are tried.")),
+)
 
 
-def _probe(probe: Probe) -> ProbeView:
-    return ProbeView(
-        asks="sql" if probe.sql else "url" if probe.url else "backend",
-        method=None if probe.sql else probe.method,
-        host="payment" if probe.sends_payments_host else "upstream",
-        borrow=list(probe.borrow),
-        pick=probe.pick,
-        outcomes=[_outcome(each) for each in probe.outcomes],
-        status=probe.status,
-        control=probe.control,
-        rate=probe.rate,
-    )
+def describe(rules: Iterable[Rule]) -> View:
+    return Rules.model_validate({"rules": _json_value(list(rules))})

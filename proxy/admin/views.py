@@ -1,16 +1,82 @@
-"""What an operator is shown, which is never a stored answer. It becomes the OpenAPI document."""
+"""What an operator is shown: records, audit entries and the results of decisions.
 
-from datetime import datetime
-from typing import Literal, Self, cast
+No view holds a stored response. The names and descriptions of the models are public, because they
+become the OpenAPI document. Ids and cursors, the opaque strings in these views, are made here too.
+"""
+
+import base64
+import re
+import struct
+import zlib
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, Self
+from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from proxy.admin.inputs import PublicState
-from proxy.admin.references import public_id
+from proxy.admin.inputs import OperatorError, PublicState
 from proxy.core.records import NEVER_S
 from proxy.core.transitions import DOUBTFUL
-from proxy.doubts.decisions import Action
-from proxy.store.search import AuditEntry, RecordDetails
+from proxy.doubts.decisions import Action, DecisionResult
+from proxy.store.search import AuditEntry, Position, RecordDetails
+
+# The prefixes also stop an id from starting with a hyphen, which a command would take for a flag.
+_ID = re.compile(r"rec_([A-Za-z0-9_-]{64})")
+_CURSOR = re.compile(r"cur_([A-Za-z0-9_-]{60}|[A-Za-z0-9_-]{39})")
+# A cursor holds the number of a scan, a time in microseconds, a row's id and a checksum.
+_HEAD = struct.Struct(">BQ")
+_CHECKSUM_BYTES = 4
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_LAST_MICROSECOND = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
+_ID_BYTES = {"records": 32, "audit": 16}  # a SHA-256 digest, and a UUID
+
+
+def public_id(record_id: bytes, attempt: str) -> str:
+    return f"rec_{_encode(record_id + UUID(attempt).bytes)}"
+
+
+def parse_id(text: str) -> tuple[bytes, str]:
+    """The primary key and the attempt."""
+    if not (found := _ID.fullmatch(text)):
+        raise OperatorError(
+            "not_found", "id: expected a record's id, as a listing gives it (rec_...)"
+        )
+    raw = _decode(found[1])
+    return raw[:32], str(UUID(bytes=raw[32:]))
+
+
+def cursor(position: Position | None, listing: str, keys: list[str]) -> str | None:
+    if position is None:
+        return None
+    microseconds = (position.at - _EPOCH) // _MICROSECOND
+    packed = _HEAD.pack(position.scan, microseconds) + position.id
+    return f"cur_{_encode(packed + _checksum(packed, listing, keys))}"
+
+
+def parse_cursor(text: str | None, listing: str, keys: list[str]) -> Position | None:
+    if text is None:
+        return None
+    raw = _decode(found[1]) if (found := _CURSOR.fullmatch(text)) else b""
+    packed, checksum = raw[:-_CHECKSUM_BYTES], raw[-_CHECKSUM_BYTES:]
+    if len(packed) == _HEAD.size + _ID_BYTES[listing]:
+        scan, microseconds = _HEAD.unpack_from(packed)
+        if checksum == _checksum(packed, listing, keys) and microseconds <= _LAST_MICROSECOND:
+            return Position(scan, _EPOCH + microseconds * _MICROSECOND, packed[_HEAD.size :])
+    raise OperatorError("invalid", "cursor: expected the `next` of an earlier page of this listing")
+
+
+def _checksum(packed: bytes, listing: str, keys: list[str]) -> bytes:
+    """Without this, a mistyped cursor or one from another listing would silently skip rows."""
+    return zlib.crc32(packed + "\0".join((listing, *keys)).encode()).to_bytes(_CHECKSUM_BYTES)
+
+
+def _encode(raw: bytes) -> str:
+    return base64.urlsafe_b64encode(raw).decode().rstrip("=")
+
+
+def _decode(text: str) -> bytes:
+    return base64.urlsafe_b64decode(text + "==")
+
 
 EARLIER_DECISION = "The earlier decision that stands in the way, if there is one."
 
@@ -20,7 +86,7 @@ _NEXT = "The cursor of the next page, or null at the end. A page may be short, o
 
 
 class View(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
 class RecordView(View):
@@ -52,36 +118,21 @@ class RecordView(View):
     probe_result: str | None = Field(description="What the last probe found.")
 
     @classmethod
-    def of(cls, row: RecordDetails, *, can_reopen: bool) -> Self:
+    def of(cls, row: RecordDetails) -> Self:
         why = _REOPENED if row.reopened_at else row.doubt_reason or _LAPSED
         is_doubtful = row.state in DOUBTFUL
         never_expires = row.policy is not None and row.policy.ttl_s >= NEVER_S
-        return cls(
-            id=public_id(row.id, row.attempt),
-            key=row.key,
-            state=cast(PublicState, row.state.public),
-            route=row.route,
-            method=row.method,
-            path=row.path,
-            attempt=row.attempt,
-            attempts=row.attempts,
-            remembered=row.remembered,
-            status=row.status,
-            has_answer=row.has_answer,
-            claimed_at=row.claimed_at,
-            deadline_at=row.deadline_at,
-            in_doubt_since=row.lease_until if is_doubtful else None,
-            completed_at=row.completed_at,
-            expires_at=None if never_expires else row.expires_at,
-            doubt_reason=why if is_doubtful else None,
-            release_needs_force=row.release_needs_force,
-            late_status=row.late_status,
-            can_reopen=can_reopen,
-            reopened_at=row.reopened_at,
-            probes=row.probes,
-            probed_at=None if row.reopened_at else row.probed_at,  # release 2 set it far ahead
-            probe_result=row.probe_result,
-        )
+        computed: dict[str, Any] = {
+            "id": public_id(row.id, row.attempt),
+            "state": row.state.public,
+            "in_doubt_since": row.lease_until if is_doubtful else None,
+            "expires_at": None if never_expires else row.expires_at,
+            "doubt_reason": why if is_doubtful else None,
+            # Release 2 stopped the probing of a reopened record by setting this far in the future.
+            "probed_at": None if row.reopened_at else row.probed_at,
+        }
+        copied = {name: getattr(row, name) for name in cls.model_fields if name not in computed}
+        return cls(**copied, **computed)
 
 
 class RecordPage(View):
@@ -128,6 +179,20 @@ class BulkResult(View):
     detail: str | None
     key: str | None = Field(description="Null if the id names no record.")
     decided: Entry | None = Field(description=EARLIER_DECISION)
+
+    @classmethod
+    def of(cls, given_id: str, action: Action, result: DecisionResult) -> Self:
+        record, rejection, earlier = result
+        known = record or earlier
+        return cls(
+            id=given_id,
+            action=action,
+            ok=rejection is None,
+            code=rejection.code if rejection else None,
+            detail=rejection.detail if rejection else None,
+            key=known.key if known else None,
+            decided=Entry.of(earlier) if earlier else None,
+        )
 
 
 class BulkResults(View):

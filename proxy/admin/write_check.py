@@ -1,10 +1,11 @@
-"""Whether the database commits. It takes a real write to know, so those who ask share one."""
+"""Whether the database accepts writes. Only a real write tells, so concurrent checks share one."""
 
 import asyncio
 import time
 
 from proxy.store import Store
 
+# The least time between two writes, however often /readyz is asked. The value is arbitrary.
 _PAUSE_S = 0.2
 
 
@@ -15,7 +16,7 @@ class WriteCheck:
         self._not_before = 0.0
 
     async def passes(self) -> bool:
-        """Never an old result: one that is not due yet is waited for."""
+        """Waits for the running write or for the next one. It never reuses an old result."""
         if self._latest is None or self._latest.done():
             self._latest = asyncio.create_task(self._write())
         return await asyncio.shield(self._latest)

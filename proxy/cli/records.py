@@ -1,19 +1,52 @@
-"""`records`: what the API does, straight on the database, for when no proxy can be reached."""
+"""`records`: what the API does, straight on the database, for when no proxy can be reached.
+
+Each command parses its flags into the API's own models and calls an `Operator`. Scripts run these
+commands in loops, so import nothing here that only a server needs, such as aiohttp or JWT code.
+"""
 
 import json
-from collections.abc import Awaitable
-from typing import Annotated, Any
+import os
+import pwd
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from proxy.admin.decisions import Bulk, Completion, Erasure, Release, Reopening
-from proxy.admin.inputs import DEFAULT_LIMIT, MAX_LIMIT, AuditFilter, RecordFilter
+from proxy.admin.inputs import (
+    DEFAULT_LIMIT,
+    MAX_LIMIT,
+    AuditFilter,
+    Bulk,
+    Completion,
+    Erasure,
+    OperatorError,
+    RecordFilter,
+    Release,
+    Reopening,
+)
 from proxy.admin.operators import Operator
-from proxy.admin.refusals import Refusal
-from proxy.admin.views import BulkResults, Decided, RecordPage
+from proxy.admin.views import BulkResults, Decided, RecordPage, View
+from proxy.cli import records_text
+from proxy.cli.database import with_store
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
-from proxy.cli.records_session import AsJson, Header, Reason, Route, headers_of, run
-from proxy.cli.records_settle import settle
+from proxy.cli.records_settle import SettlementPlan, SettleOptions, settle_report
+from proxy.config import load
+from proxy.config.admin import RESERVED_ACTORS
+from proxy.config.faults import printable
+from proxy.errors import SetupError
+from proxy.store import Store
+
+ResultView = TypeVar("ResultView", bound=View)
+
+Reason = Annotated[str, typer.Option(help="What you checked. It stays in the audit trail.")]
+Route = Annotated[str | None, typer.Option(help="A route's name.")]
+Header = Annotated[
+    list[str] | None, typer.Option("--header", "-H", help="'Name: value'. May be repeated.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, as the API would.")]
+
 
 records = typer.Typer(help="Look at records, and settle those in doubt.", no_args_is_help=True)
 
@@ -54,17 +87,19 @@ def list_records(
         since=since, until=until, limit=MAX_LIMIT if everything else limit, cursor=cursor
     )
 
-    async def job(me: Operator) -> RecordPage:
+    async def job(operator: Operator) -> RecordPage:
         wanted = RecordFilter.parse(given)
-        page = await me.records(wanted)
+        page = await operator.records(wanted)
         while page.next and (everything or len(page.records) < limit):
             left = MAX_LIMIT if everything else limit - len(page.records)
-            more = await me.records(wanted.model_copy(update={"cursor": page.next, "limit": left}))
+            more = await operator.records(
+                wanted.model_copy(update={"cursor": page.next, "limit": left})
+            )
             page.records += more.records
             page.next = more.next
         return page
 
-    run(job, as_json, config, database_url, data_dir)
+    _run(job, as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -79,7 +114,7 @@ def show(
 
     Example: records show "$ID"
     """
-    run(lambda me: me.record(record), as_json, config, database_url, data_dir)
+    _run(lambda operator: operator.record(record), as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -99,10 +134,10 @@ def release(
     Example: records release "$ID" --reason "not at the acquirer; ticket 4821"
     """
 
-    def job(me: Operator) -> Awaitable[Decided]:
-        return me.decide(record, "release", Release.parse({"reason": reason, "force": force}))
+    def job(operator: Operator) -> Awaitable[Decided]:
+        return operator.decide(record, "release", Release.parse({"reason": reason, "force": force}))
 
-    run(job, as_json, config, database_url, data_dir)
+    _run(job, as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -128,11 +163,16 @@ def complete(
         raise typer.BadParameter("expected --body or --body-file, but not both")
     text = body_file.read().decode("utf-8-sig", "surrogateescape") if body_file else body or ""
 
-    def job(me: Operator) -> Awaitable[Decided]:
-        order = {"reason": reason, "status": status, "headers": headers_of(header), "body": text}
-        return me.decide(record, "complete", Completion.parse(order))
+    def job(operator: Operator) -> Awaitable[Decided]:
+        given = {
+            "reason": reason,
+            "status": status,
+            "headers": _parse_headers(header),
+            "body": text,
+        }
+        return operator.decide(record, "complete", Completion.parse(given))
 
-    run(job, as_json, config, database_url, data_dir)
+    _run(job, as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -149,10 +189,10 @@ def reopen(
     Example: records reopen "$ID" --reason "pay_8317 belongs to another order"
     """
 
-    def job(me: Operator) -> Awaitable[Decided]:
-        return me.decide(record, "reopen", Reopening.parse({"reason": reason}))
+    def job(operator: Operator) -> Awaitable[Decided]:
+        return operator.decide(record, "reopen", Reopening.parse({"reason": reason}))
 
-    run(job, as_json, config, database_url, data_dir)
+    _run(job, as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -169,10 +209,10 @@ def erase(
     Example: records erase "$ID" --reason "erasure request 2291"
     """
 
-    def job(me: Operator) -> Awaitable[Decided]:
-        return me.decide(record, "erase", Erasure.parse({"reason": reason}))
+    def job(operator: Operator) -> Awaitable[Decided]:
+        return operator.decide(record, "erase", Erasure.parse({"reason": reason}))
 
-    run(job, as_json, config, database_url, data_dir)
+    _run(job, as_json, config, database_url, data_dir)
 
 
 @records.command()
@@ -193,19 +233,78 @@ def decide(
     Example: echo '[{"id": "rec_...", "action": "release"}]' | records decide - --reason "unpaid"
     """
 
-    def job(me: Operator) -> Awaitable[BulkResults]:
+    def job(operator: Operator) -> Awaitable[BulkResults]:
         try:
             decisions = json.load(file)
         except (ValueError, RecursionError) as error:
-            raise Refusal("invalid", f"decisions: expected JSON ({error})") from None
+            raise OperatorError("invalid", f"decisions: expected JSON ({error})") from None
         bulk = {"reason": reason, "dry_run": dry_run, "decisions": decisions}
-        return me.decide_many(Bulk.parse(bulk))
+        return operator.decide_many(Bulk.parse(bulk))
 
-    if not all(each.ok for each in run(job, as_json, config, database_url, data_dir).results):
+    if not all(each.ok for each in _run(job, as_json, config, database_url, data_dir).results):
         raise typer.Exit(1)
 
 
-records.command()(settle)
+@records.command()
+def settle(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The provider's report, as CSV.")],
+    match: Annotated[
+        str, typer.Option(metavar="NAME=COLUMN", help="A remembered value, and its column.")
+    ],
+    reason: Reason,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=VALUE", help="Only such rows complete. May be repeated."),
+    ] = None,
+    route: Route = None,
+    release_before: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Release doubts that stand in no row, if their deadline is earlier.",
+        ),
+    ] = None,
+    release_after: Annotated[
+        str | None, typer.Option(metavar="TIME", help="But only if their deadline is later.")
+    ] = None,
+    status: Annotated[int, typer.Option(help="The status that retries will get.")] = 200,
+    body: Annotated[
+        str | None, typer.Option(help="Their body, with {COLUMN}. By default, the row as JSON.")
+    ] = None,
+    header: Header = None,
+    encoding: Annotated[str, typer.Option(help="The file's, such as cp1252 or utf-16.")] = "utf-8",
+    separator: Annotated[
+        str | None, typer.Option(help="If it is not a comma, a semicolon, a tab or a bar.")
+    ] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Carry the plan out.")] = False,
+    as_json: AsJson = False,
+    config: ConfigOption = None,
+    database_url: DatabaseUrlOption = None,
+    data_dir: DataDirOption = None,
+) -> None:
+    """Complete each doubt that one row of a report matches. Without --apply, show the plan.
+
+    Example: records settle report.csv --match order=Reference --where Type=Settled --reason "May"
+    """
+
+    async def job(operator: Operator) -> SettlementPlan:
+        given = {
+            "reason": reason,
+            "match": _pair(match, r"(.+?)=(.+)", "match: expected NAME=COLUMN"),
+            "where": [_pair(w, r"(.+?)=(.*)", "where: expected COLUMN=VALUE") for w in where or ()],
+            "route": route,
+            "release_before": release_before,
+            "release_after": release_after,
+            "status": status,
+            "headers": _parse_headers(header),
+            "body": body,
+            "separator": "\t" if separator in ("tab", r"\t") else separator,
+            "apply": apply,
+        }
+        return await settle_report(operator, file, encoding, SettleOptions.parse(given))
+
+    if _run(job, as_json, config, database_url, data_dir).failed:
+        raise typer.Exit(1)
 
 
 @records.command()
@@ -223,8 +322,71 @@ def audit(
     Example: records audit --key order-7
     """
     wanted = _given(key=key, limit=limit, cursor=cursor)
-    run(lambda me: me.audit(AuditFilter.parse(wanted)), as_json, config, database_url, data_dir)
+    _run(
+        lambda operator: operator.audit(AuditFilter.parse(wanted)),
+        as_json,
+        config,
+        database_url,
+        data_dir,
+    )
 
 
 def _given(**filters: Any) -> dict[str, Any]:
     return {name: value for name, value in filters.items() if value not in (None, "")}
+
+
+def _run(
+    job: Callable[[Operator], Awaitable[ResultView]],
+    as_json: bool,
+    config: Path | None,
+    database_url: str | None,
+    data_dir: str | None,
+) -> ResultView:
+    """Runs a command's job on the database, and prints its result or its error."""
+    flags = {"database_url": database_url, "data_dir": data_dir}
+    settings = load(config, flags, needs_upstream=False)
+
+    async def as_system_user(store: Store) -> ResultView:
+        if await store.schema.pending_migrations():
+            raise SetupError(
+                "This database lacks the proxy's tables, or their latest changes. Check that it "
+                "is the one that the proxy uses, and if so run `idempotency-proxy migrate`."
+            )
+        return await job(Operator(_system_user(), "decide", store, settings))
+
+    try:
+        view = with_store(settings, as_system_user)
+    except OperatorError as error:
+        if error.code == "database_unavailable":
+            raise SetupError(error.detail) from None
+        typer.echo(error.body() if as_json else printable(error.detail), err=not as_json)
+        raise typer.Exit(2 if error.code == "invalid" else 1) from None
+    # json.dumps escapes all but printable ASCII, so this too is safe on a terminal.
+    lines = [json.dumps(view.model_dump(mode="json"))] if as_json else records_text.lines(view)
+    typer.echo("\n".join(lines))
+    return view
+
+
+def _parse_headers(lines: list[str] | None) -> dict[str, str]:
+    headers = {}
+    for name, colon, value in (line.partition(":") for line in lines or ()):
+        if not colon or name in headers:
+            raise OperatorError("invalid", "headers: expected 'Name: value', and each name once")
+        headers[name] = value
+    return headers
+
+
+def _system_user() -> str:
+    """The actor for the audit trail. It comes from the uid, since anyone can set $USER."""
+    try:
+        name = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # as in many containers
+        return f"uid {os.getuid()}"
+    # Debian has a user called proxy, which must not pass for the proxy itself.
+    return f"user {name}" if name in RESERVED_ACTORS else name
+
+
+def _pair(text: str, pattern: str, message: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(pattern, text.strip())):
+        raise OperatorError("invalid", message)
+    return found[1].strip(), found[2].strip()

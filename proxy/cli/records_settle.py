@@ -1,112 +1,166 @@
-"""`records settle`: settle doubts from a provider's CSV report."""
+"""The options and the JSON output of `records settle`. proxy/doubts/reports has the logic."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Self
 
-import typer
+from pydantic import Field, field_validator, model_validator
 
-from proxy.admin import settlement
+from proxy.admin.inputs import (
+    BODILESS_STATUSES,
+    OperatorError,
+    ResponseInput,
+    Text,
+    TimeWithZone,
+    WithReason,
+)
 from proxy.admin.operators import Operator
-from proxy.admin.refusals import Refusal
-from proxy.admin.settlement import SettlementPlan, SettleOrder
-from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
-from proxy.cli.records_session import AsJson, Header, Reason, Route, headers_of, run
-from proxy.doubts.reports.csv_file import BadReport
-
-_LONGEST_LINE = 2**20
-_CURE = "If it is CSV, name its encoding with --encoding, such as cp1252 or utf-16"
-
-
-def settle(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The provider's report, as CSV.")],
-    match: Annotated[
-        str, typer.Option(metavar="NAME=COLUMN", help="A remembered value, and its column.")
-    ],
-    reason: Reason,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN=VALUE", help="Only such rows complete. May be repeated."),
-    ] = None,
-    route: Route = None,
-    release_before: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME",
-            help="Release doubts that stand in no row, if their deadline is earlier.",
-        ),
-    ] = None,
-    release_after: Annotated[
-        str | None, typer.Option(metavar="TIME", help="But only if their deadline is later.")
-    ] = None,
-    status: Annotated[int, typer.Option(help="The status that retries will get.")] = 200,
-    body: Annotated[
-        str | None, typer.Option(help="Their body, with {COLUMN}. By default, the row as JSON.")
-    ] = None,
-    header: Header = None,
-    encoding: Annotated[str, typer.Option(help="The file's, such as cp1252 or utf-16.")] = "utf-8",
-    separator: Annotated[
-        str | None, typer.Option(help="If it is not a comma, a semicolon, a tab or a bar.")
-    ] = None,
-    apply: Annotated[bool, typer.Option("--apply", help="Carry the plan out.")] = False,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
-    """Complete each doubt that one row of a report matches. Without --apply, show the plan.
-
-    Example: records settle report.csv --match order=Reference --where Type=Settled --reason "May"
-    """
-
-    async def job(me: Operator) -> SettlementPlan:
-        order = {
-            "reason": reason,
-            "match": _pair(match, r"(.+?)=(.+)", "match: expected NAME=COLUMN"),
-            "where": [_pair(w, r"(.+?)=(.*)", "where: expected COLUMN=VALUE") for w in where or ()],
-            "route": route,
-            "release_before": release_before,
-            "release_after": release_after,
-            "status": status,
-            "headers": headers_of(header),
-            "body": body,
-            "separator": "\t" if separator in ("tab", r"\t") else separator,
-            "apply": apply,
-        }
-        try:
-            return await settlement.settle(me, _lines(file, encoding), SettleOrder.parse(order))
-        except BadReport as error:
-            raise Refusal("invalid", f"{file}: {error}. Nothing has changed.") from None
-
-    if run(job, as_json, config, database_url, data_dir).failed:
-        raise typer.Exit(1)
+from proxy.admin.views import View, public_id
+from proxy.doubts.decisions import DecisionRunner
+from proxy.doubts.reports.csv_file import BadReport, Report, read_lines
+from proxy.doubts.reports.plan import (
+    AmbiguousRoute,
+    BodyTemplate,
+    MatchOptions,
+    Plan,
+    PlanItem,
+    PlannedAction,
+    is_json,
+    open_records,
+)
+from proxy.messages import Response
 
 
-def _pair(text: str, pattern: str, fault: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(pattern, text.strip())):
-        raise Refusal("invalid", fault)
-    return found[1].strip(), found[2].strip()
+class SettleOptions(WithReason):
+    match: tuple[Text, Text]  # a remembered name, and a column
+    where: list[tuple[Text, Text]]
+    route: Text | None
+    release_before: TimeWithZone | None
+    release_after: TimeWithZone | None
+    status: int
+    headers: dict[str, str]
+    body: Text | None
+    separator: str | None = Field(min_length=1, max_length=1, pattern=r'[^"\r\n\w]')
+    apply: bool
+
+    @field_validator("body")
+    @classmethod
+    def _keeps_values_as_text(cls, body: str | None) -> str | None:
+        if body and re.match(r"""\s*(\[|\{\s*["'])""", body) and not is_json(body):
+            raise ValueError('expected JSON, with each column in quotes, as in {"id": "{Id}"}')
+        return body
+
+    @model_validator(mode="after")
+    def _has_both_ends(self) -> Self:
+        after, before = self.release_after, self.release_before
+        if after and not (before and after < before):
+            raise OperatorError("invalid", "release_after: expected a later --release-before too")
+        return self
+
+    def matching(self) -> MatchOptions:
+        where = {name: [v for each, v in self.where if each == name] for name, _ in self.where}
+        return MatchOptions(*self.match, where, self.release_before, self.release_after, self.route)
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    number = 1
+class PlannedDoubt(View):
+    id: str
+    key: str
+    route: str
+    value: str | None
+    claimed_at: datetime
+    deadline_at: datetime
+    action: PlannedAction
+    why: str
+    status: int | None = None  # of the response to store
+    body: str | None = None
+    ok: bool | None = None  # null unless it was tried
+    code: str | None = None
+    detail: str | None = None
+
+
+class SettlementPlan(View):
+    applied: bool
+    rows: int
+    rows_picked: int
+    complete: int
+    release: int
+    leave: int
+    failed: int
+    oldest_release: PlannedDoubt | None
+    warnings: list[str]
+    doubts: list[PlannedDoubt]
+
+
+async def settle_report(
+    operator: Operator, file: Path, encoding: str, options: SettleOptions
+) -> SettlementPlan:
     try:
-        with path.open(encoding=encoding, newline="") as file:
-            while line := file.readline(_LONGEST_LINE):
-                if "\0" in line:
-                    raise BadReport(f"line {number} has a NUL character. {_CURE}")
-                if len(line) == _LONGEST_LINE:
-                    raise BadReport(f"line {number} is over {_LONGEST_LINE:,} characters long")
-                yield line
-                number += 1
-    except UnicodeDecodeError as error:
-        number += error.object.count(b"\n", 0, error.start)
-        byte = f"0x{error.object[error.start]:02x}"
-        raise BadReport(f"line {number} is not {encoding} (byte {byte}). {_CURE}") from None
-    except UnicodeError as error:
-        raise BadReport(f"it is not {encoding} ({error}). {_CURE}") from None
-    except LookupError:
-        raise BadReport(f"{encoding} is no known encoding; try cp1252 or utf-16") from None
-    except OSError as error:
-        raise BadReport(error.strerror or "it cannot be read") from None
+        plan = await _make_plan(operator, file, encoding, options)
+    except BadReport as error:
+        raise OperatorError("invalid", f"{file}: {error}. Nothing has changed.") from None
+    except AmbiguousRoute as error:
+        raise OperatorError("invalid", f"route: {error}") from None
+    if options.apply:
+        await plan.apply(DecisionRunner(operator.store, operator.name, options.reason))
+    doubts = [_shown(item) for item in plan.items]
+    counts = Counter("failed" if each.ok is False else each.action for each in doubts)
+    releases = [each for each in doubts if each.action == "release" and each.ok is not False]
+    return SettlementPlan(
+        applied=options.apply,
+        rows=plan.rows,
+        rows_picked=plan.picked,
+        complete=counts["complete"],
+        release=counts["release"],
+        leave=counts["leave"],
+        failed=counts["failed"],
+        oldest_release=min(releases, key=lambda each: each.claimed_at, default=None),
+        warnings=list(plan.warnings()),
+        doubts=doubts,
+    )
+
+
+async def _make_plan(operator: Operator, file: Path, encoding: str, options: SettleOptions) -> Plan:
+    """Makes and checks every response too, so that a bad one is found before anything changes."""
+    matching = options.matching()
+    columns = [matching.column, *matching.where]
+    report = Report(read_lines(file, encoding), columns, options.separator)
+    text = "" if options.body is None and options.status in BODILESS_STATUSES else options.body
+    template = BodyTemplate(report, text)
+    headers = dict(options.headers)
+    if text != "" and "content-type" not in map(str.lower, headers):
+        is_text = not template.is_json
+        headers["Content-Type"] = "text/plain; charset=utf-8" if is_text else "application/json"
+
+    def response_with(body: str) -> Response:
+        given = {"status": options.status, "headers": headers, "body": body}
+        return operator.response_to_store(ResponseInput.parse(given))
+
+    response_with(text or "")  # A bad status or header is refused even if no row matches.
+    plan = Plan(await open_records(operator.store, matching), report, matching)
+    for item in plan.items:
+        if item.row:
+            item.response = response_with(template.body_for(item.row))
+    return plan
+
+
+def _shown(item: PlanItem) -> PlannedDoubt:
+    record = item.record
+    doubt = PlannedDoubt(
+        id=public_id(record.id, record.attempt),
+        key=record.key,
+        route=record.route,
+        value=item.value,
+        claimed_at=record.claimed_at,
+        deadline_at=record.deadline_at,
+        action=item.action,
+        why=item.why,
+    )
+    if item.response:
+        doubt.status, doubt.body = item.response.status, item.response.body.decode()
+    if item.result:
+        doubt.ok = item.result.rejection is None
+        if rejection := item.result.rejection:
+            doubt.code, doubt.detail = rejection.code, rejection.detail
+    return doubt

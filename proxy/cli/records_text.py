@@ -6,12 +6,12 @@ from functools import singledispatch
 
 from rich.cells import cell_len
 
-from proxy.admin.settlement import SettlementPlan
 from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
+from proxy.cli.records_settle import SettlementPlan
 from proxy.config.faults import printable
 from proxy.doubts.reports.plan import NOT_IN_REPORT
 
-_WIDEST_PADDING = 48
+_WIDEST_PADDING = 48  # Arbitrary. One very long key should not widen its column for every row.
 _CONSEQUENCES = {
     "release": "Released {}. Its next retry will reach the backend.",
     "complete": "Completed {}. Its retries will get the answer that you gave.",

@@ -1,11 +1,16 @@
-"""Decisions by people, one or many: what would come of each, and carrying them out."""
+"""Manual decisions: an operator releases, completes, erases or reopens a record.
+
+The API, the console and the `records` command all end up in `DecisionRunner`. It reads the records,
+checks each decision against its record, and writes those that pass. The check exists to explain a
+rejection and to make dry runs possible. Safety does not rest on it: each SQL statement repeats the
+conditions, so of two operators who decide at the same moment, only one succeeds.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from proxy.core.records import NEVER_S
@@ -18,185 +23,239 @@ from proxy.telemetry.logs import log
 
 Action = Literal["release", "complete", "erase", "reopen"]
 
-_AT_ONCE = 100
+MAYBE_RECORDED = " The decision may have been recorded: see the audit trail. Repeating it is safe."
+
+# How many decisions are written together. It is arbitrary: enough to share commits, and few
+# enough that no statement holds its row locks for long.
+_BATCH_SIZE = 100
 _EVENTS = {
     "release": Event.SETTLE_UNPAID,
     "complete": Event.SETTLE_PAID,
     "erase": Event.ERASE,
     "reopen": Event.REOPEN,
 }
+_STATE_REQUIRED = {
+    "release": "Only a record in doubt can be released",
+    "complete": "Only a record in doubt can be completed",
+    "erase": "Only a completed record's answer can be erased",
+    "reopen": "Only a completed record can be reopened",
+}
+_PAST_TENSE = {"release": "released", "complete": "completed", "reopen": "reopened"}
 
 
-class Ruling(NamedTuple):
-    """What a person wants done to one attempt."""
+class ManualDecision(NamedTuple):
+    """What an operator wants done to one attempt."""
 
     action: Action
     id: bytes
     attempt: str
-    force: bool = False
-    answer: Response | None = None  # for `complete`
-    unless_reopened: bool = False
+    force: bool = False  # only for `release`
+    response: Response | None = None  # only for `complete`
+    unless_reopened: bool = False  # a report must not overrule the person who reopened a record
 
 
-class Obstacle(Enum):
-    GONE = auto()
-    NEW_ATTEMPT = auto()
-    WRONG_STATE = auto()
-    BACKENDS_OWN = auto()
-    REOPENED = auto()
-    NEEDS_FORCE = auto()
-    CHANGED = auto()  # and back again, between two looks
+class Rejection(NamedTuple):
+    """Why a decision did not apply: an error code of the API, and a message for the operator."""
+
+    code: str
+    detail: str
+    may_follow_decision: bool = False  # an earlier decision may be the cause, so look for one
 
 
-# Those that someone else's decision may have put there.
-_OVERTAKEN = (Obstacle.GONE, Obstacle.NEW_ATTEMPT, Obstacle.WRONG_STATE, Obstacle.REOPENED)
+class DecisionResult(NamedTuple):
+    record: RecordDetails | None  # as it was before the decision
+    rejection: Rejection | None = None
+    earlier: AuditEntry | None = None  # the earlier decision that caused the rejection
 
 
-class Effect(NamedTuple):
-    """What came of a ruling, or would."""
-
-    record: RecordDetails | None  # as the ruling found it
-    obstacle: Obstacle | Unavailable | None = None
-    earlier: AuditEntry | None = None  # the decision that stands in its way
-
-
-class _Standing(NamedTuple):
-    record: RecordDetails
-    can_reopen: bool
+_NO_RECORD = Rejection(
+    "not_found", "id: no such record. It may have been released, or expired.", True
+)
+_NEW_ATTEMPT = Rejection(
+    "not_found", "id: that attempt is over, and its key has a new one. Look it up again.", True
+)
+_REOPENED = Rejection("wrong_state", "It has been reopened, so it is left to a person.", True)
+_COMPLETED_BY_BACKEND = Rejection("wrong_state", "The backend's own answer cannot be reopened.")
+_CHANGED = Rejection("wrong_state", "The record changed just now. Look at it again.")
 
 
-class Decider:
+class DecisionRunner:
+    """Makes decisions in one actor's name, with one reason for the audit trail."""
+
     def __init__(self, store: Store, actor: str, reason: str) -> None:
         self._store, self._actor, self._reason = store, actor, reason
 
-    async def predict(self, rulings: Sequence[Ruling]) -> list[Effect]:
-        """Each ruling sees what those before it would have done."""
-        standings = await self._look(rulings)
-        effects = []
-        for ruling in rulings:
-            effects.append(effect := _foreseen(ruling, standings.get(ruling.id)))
-            if effect.obstacle is None:
-                before = standings.pop(ruling.id)
-                if ruling.action != "release":
-                    standings[ruling.id] = _following(ruling, before)
-        return await self._explained(rulings, effects)
+    async def dry_run(self, decisions: Sequence[ManualDecision]) -> list[DecisionResult]:
+        """Each decision sees the record as the decisions before it would have left it."""
+        records = await self._read(decisions)
+        results = []
+        for decision in decisions:
+            results.append(result := _check(decision, records.get(decision.id)))
+            if result.rejection is None:
+                record = records.pop(decision.id)
+                if decision.action != "release":
+                    records[decision.id] = _as_changed_by(decision, record)
+        return await _with_earlier_decisions(self._store, decisions, results)
 
-    async def carry_out(self, rulings: Sequence[Ruling]) -> list[Effect]:
-        """Each stands alone. After an outage, those that were not yet tried are left."""
-        effects: dict[int, Effect] = {}
-        outage = None
-        for places in _rounds(rulings):
-            if outage is None:
-                try:
-                    found = await self._round([rulings[place] for place in places])
-                except Unavailable as error:
-                    outage = Unavailable(str(error))
-            if outage is not None:
-                found = [Effect(None, outage)] * len(places)
-            effects.update(zip(places, found, strict=True))
-        return [effects[place] for place in range(len(rulings))]
-
-    async def _round(self, rulings: list[Ruling]) -> list[Effect]:
-        """Raises Unavailable only before it has written anything."""
-        standings = await self._look(rulings)
-        effects = await asyncio.gather(
-            *(self._try(each, _foreseen(each, standings.get(each.id))) for each in rulings)
-        )
+    async def apply(self, decisions: Sequence[ManualDecision]) -> list[DecisionResult]:
+        """Each succeeds or fails alone. Once the database cannot be read, the rest are skipped."""
+        results: dict[int, DecisionResult] = {}
+        skipped = DecisionResult(None)
         try:
-            # The statement alone decides. Those that it refused are read again, only to explain.
-            raced = [n for n, effect in enumerate(effects) if effect.obstacle is Obstacle.CHANGED]
-            standings = await self._look([rulings[n] for n in raced])
-            for n in raced:
-                again = _foreseen(rulings[n], standings.get(rulings[n].id))
-                effects[n] = again if again.obstacle else effects[n]
-            return await self._explained(rulings, effects)
-        except Unavailable:
-            return effects
-
-    async def _try(self, ruling: Ruling, foreseen: Effect) -> Effect:
-        if foreseen.obstacle or (record := foreseen.record) is None:
-            return foreseen
-        try:
-            if not await self._write(ruling, record):
-                return Effect(record, Obstacle.CHANGED)
+            for indexes in _batches(decisions):
+                batch = await self._apply_batch([decisions[index] for index in indexes])
+                results.update(zip(indexes, batch, strict=True))
         except Unavailable as error:
-            return Effect(record, error)
-        details = {"force": ruling.force} if ruling.action == "release" else {}
-        log.info(
-            "an operator decided",
-            action=ruling.action,
-            actor=self._actor,
-            key=record.key,
-            **details,
-        )
-        return foreseen
+            skipped = DecisionResult(None, _outage(error))
+        return [results.get(index, skipped) for index in range(len(decisions))]
 
-    async def _write(self, ruling: Ruling, record: RecordDetails) -> bool:
-        store = self._store
-        decision = Decision(
-            ruling.id, ruling.attempt, self._actor, self._reason, ruling.unless_reopened
+    async def _apply_batch(self, decisions: list[ManualDecision]) -> list[DecisionResult]:
+        """Raises Unavailable only before it has written anything."""
+        records = await self._read(decisions)
+        results = await asyncio.gather(
+            *(self._apply_one(each, records.get(each.id)) for each in decisions)
         )
-        match ruling.action:
+        try:
+            # Some records changed between the read and the write. Read them again to say how.
+            raced = [index for index, each in enumerate(results) if each.rejection is _CHANGED]
+            records = await self._read([decisions[index] for index in raced])
+            for index in raced:
+                again = _check(decisions[index], records.get(decisions[index].id))
+                if again.rejection:
+                    results[index] = again
+            return await _with_earlier_decisions(self._store, decisions, results)
+        except Unavailable:
+            return results
+
+    async def _apply_one(
+        self, decision: ManualDecision, record: RecordDetails | None
+    ) -> DecisionResult:
+        result = _check(decision, record)
+        if result.rejection or record is None:
+            return result
+        try:
+            if not await self._write(decision, record):
+                return DecisionResult(record, _CHANGED)
+        except Unavailable as error:  # A write that timed out may still commit.
+            return DecisionResult(record, _outage(error, MAYBE_RECORDED))
+        fields = {"action": decision.action, "actor": self._actor, "key": record.key}
+        forced = {"force": decision.force} if decision.action == "release" else {}
+        log.info("an operator decided", **fields, **forced)
+        return result
+
+    async def _write(self, decision: ManualDecision, record: RecordDetails) -> bool:
+        table = self._store.decisions
+        audited = Decision(
+            decision.id, decision.attempt, self._actor, self._reason, decision.unless_reopened
+        )
+        match decision.action:
             case "release":
-                return await store.decisions.release(decision, force=ruling.force)
+                return await table.release(audited, force=decision.force)
             case "complete":
-                assert ruling.answer
+                assert decision.response
                 ttl_s = record.policy.ttl_s if record.policy else NEVER_S
-                return await store.decisions.complete(decision, ruling.answer, ttl_s)
+                return await table.complete(audited, decision.response, ttl_s)
             case "erase":
-                return await store.decisions.erase(decision)
+                return await table.erase(audited)
             case "reopen":
-                return await store.decisions.reopen(decision)
+                return await table.reopen(audited)
 
-    async def _look(self, rulings: Sequence[Ruling]) -> dict[bytes, _Standing]:
-        records = await self._store.search.details([each.id for each in rulings])
-        asked = [each.id for each in rulings if each.action == "reopen"]
-        reopenable = await self._store.decisions.reopenable(asked) if asked else set()
-        return {r.id: _Standing(r, (r.id, r.attempt) in reopenable) for r in records}
-
-    async def _explained(self, rulings: Sequence[Ruling], effects: list[Effect]) -> list[Effect]:
-        pairs = list(zip(rulings, effects, strict=True))
-        refused = [r.id for r, effect in pairs if effect.obstacle in _OVERTAKEN]
-        last = await self._store.search.last_decisions(refused) if refused else {}
-        return [
-            e._replace(earlier=last.get((r.id, r.attempt))) if e.obstacle in _OVERTAKEN else e
-            for r, e in pairs
-        ]
+    async def _read(self, decisions: Sequence[ManualDecision]) -> dict[bytes, RecordDetails]:
+        records = await self._store.search.details([each.id for each in decisions])
+        return {record.id: record for record in records}
 
 
-def _foreseen(ruling: Ruling, standing: _Standing | None) -> Effect:
-    if standing is None:
-        return Effect(None, Obstacle.GONE)
-    record = standing.record
-    if record.attempt != ruling.attempt:
-        return Effect(record, Obstacle.NEW_ATTEMPT)
-    if after(record.state, _EVENTS[ruling.action]) is None:
-        return Effect(record, Obstacle.WRONG_STATE)
-    if ruling.action == "reopen" and not standing.can_reopen:
-        return Effect(record, Obstacle.BACKENDS_OWN)
-    if ruling.unless_reopened and record.reopened_at:
-        return Effect(record, Obstacle.REOPENED)
-    if ruling.action == "release" and record.release_needs_force and not ruling.force:
-        return Effect(record, Obstacle.NEEDS_FORCE)
-    return Effect(record)
+async def look_up(store: Store, record_id: bytes, attempt: str) -> DecisionResult:
+    """One attempt's record or, if the attempt is over, what became of it."""
+    records = await store.search.details([record_id])
+    if records and records[0].attempt == attempt:
+        return DecisionResult(records[0])
+    earlier = (await store.search.last_decisions([record_id])).get((record_id, attempt))
+    return _citing(earlier, DecisionResult(None, _NEW_ATTEMPT if records else _NO_RECORD))
 
 
-def _following(ruling: Ruling, before: _Standing) -> _Standing:
-    if ruling.action == "complete":
-        return _Standing(replace(before.record, state=State.COMPLETED), True)
-    if ruling.action == "reopen":
-        reopened = replace(before.record, state=State.IN_DOUBT, reopened_at=datetime.now(UTC))
-        return _Standing(reopened, False)
-    return before
+def _check(decision: ManualDecision, record: RecordDetails | None) -> DecisionResult:
+    """The same conditions as in proxy/store/sql/decisions.sql, with a message for each."""
+    rejection = None
+    if record is None:
+        rejection = _NO_RECORD
+    elif record.attempt != decision.attempt:
+        rejection = _NEW_ATTEMPT
+    elif after(record.state, _EVENTS[decision.action]) is None:
+        state = record.state.public.replace("_", " ")
+        detail = f"{_STATE_REQUIRED[decision.action]}, and this one is {state}."
+        rejection = Rejection("wrong_state", detail, may_follow_decision=True)
+    elif decision.action == "reopen" and not record.can_reopen:
+        rejection = _COMPLETED_BY_BACKEND
+    elif decision.unless_reopened and record.reopened_at:
+        rejection = _REOPENED
+    elif decision.action == "release" and record.release_needs_force and not decision.force:
+        rejection = Rejection("force_required", _why_force_is_needed(record))
+    return DecisionResult(record, rejection)
 
 
-def _rounds(rulings: Sequence[Ruling]) -> list[list[int]]:
-    """The rulings' places, in groups that may run at once: no record stands twice in one."""
+def _why_force_is_needed(record: RecordDetails) -> str:
+    if record.late_status is not None:
+        return (
+            f"force: the backend answered {record.late_status} after all, so a retry would pay "
+            "again. Complete it, or use force if that payment has been undone."
+        )
+    return (
+        "force: the proxy that holds this request is silent, but may still send it until "
+        f"{record.deadline_at:%Y-%m-%d %H:%M:%S} UTC. Wait until then, or use force if you "
+        "know that proxy to be dead."
+    )
+
+
+def _outage(error: Unavailable, advice: str = "") -> Rejection:
+    return Rejection("database_unavailable", f"The database is unavailable ({error}).{advice}")
+
+
+async def _with_earlier_decisions(
+    store: Store, decisions: Sequence[ManualDecision], results: list[DecisionResult]
+) -> list[DecisionResult]:
+    """Tells an operator who came second who was first, and why they decided as they did."""
+    rejected = {
+        index: decisions[index]
+        for index, result in enumerate(results)
+        if result.rejection and result.rejection.may_follow_decision
+    }
+    if rejected:
+        last = await store.search.last_decisions([each.id for each in rejected.values()])
+        for index, decision in rejected.items():
+            results[index] = _citing(last.get((decision.id, decision.attempt)), results[index])
+    return results
+
+
+def _citing(earlier: AuditEntry | None, result: DecisionResult) -> DecisionResult:
+    if earlier is None or result.rejection is None:
+        return result
+    detail = (
+        f"{result.rejection.detail} It was {_PAST_TENSE[earlier.action]} by {earlier.actor} "
+        f"at {earlier.at:%Y-%m-%d %H:%M:%S} UTC: {earlier.reason}"
+    )
+    return DecisionResult(result.record, result.rejection._replace(detail=detail), earlier)
+
+
+def _as_changed_by(decision: ManualDecision, record: RecordDetails) -> RecordDetails:
+    """For a dry run. It changes only the fields that `_check` reads."""
+    if decision.action == "complete":
+        return replace(record, state=State.COMPLETED, can_reopen=True)
+    if decision.action == "reopen":
+        now = datetime.now(UTC)
+        return replace(record, state=State.IN_DOUBT, reopened_at=now, can_reopen=False)
+    return record
+
+
+def _batches(decisions: Sequence[ManualDecision]) -> list[list[int]]:
+    """The decisions' indexes, in batches. Two decisions on one record never share a batch."""
     seen: Counter[bytes] = Counter()
-    turns: defaultdict[int, list[int]] = defaultdict(list)
-    for place, ruling in enumerate(rulings):
-        turns[seen[ruling.id]].append(place)
-        seen[ruling.id] += 1
+    rounds: defaultdict[int, list[int]] = defaultdict(list)
+    for index, decision in enumerate(decisions):
+        rounds[seen[decision.id]].append(index)
+        seen[decision.id] += 1
     return [
-        turn[n : n + _AT_ONCE] for turn in turns.values() for n in range(0, len(turn), _AT_ONCE)
+        indexes[start : start + _BATCH_SIZE]
+        for indexes in rounds.values()
+        for start in range(0, len(indexes), _BATCH_SIZE)
     ]

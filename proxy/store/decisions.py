@@ -1,7 +1,10 @@
-"""Decisions by probes and operators. Each is True if it applied, and is then in the audit trail."""
+"""Writing the decisions of probes and operators, and noting a success that came too late.
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+Each decision returns True if it applied, and it is then in the audit trail. It returns False if the
+record is gone, has a new attempt, or is in the wrong state.
+"""
+
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -21,29 +24,24 @@ class Decision(NamedTuple):
     attempt: str
     actor: str
     reason: str
-    unless_reopened: bool = False  # for a probe or a report: a reopened record is a person's
-
-
-class _Order(NamedTuple):
-    decision: Decision
-    details: dict[str, Any]
+    unless_reopened: bool = False  # Probes and reports leave a reopened record to a person.
 
 
 class Decisions:
-    """Releases and completions that are made at the same time travel together."""
+    """Releases and completions that are made at the same time share one statement."""
 
     def __init__(self, database: Nodes, vault: Vault, events: Events) -> None:
         self._database, self._vault, self._events = database, vault, events
+        self._releases = Batchers(database, partial(self._write_batch, "release_if_doubtful"))
+        self._completions = Batchers(database, partial(self._write_batch, "complete_if_doubtful"))
 
     async def release(self, decision: Decision, *, force: bool = False) -> bool:
-        return await self._releases.of(decision.id).submit(_Order(decision, {"force": force}))
+        return await self._releases.of(decision.id).submit({**decision._asdict(), "force": force})
 
-    async def complete(self, decision: Decision, answer: Response, ttl_s: float) -> bool:
-        sealed = self._vault.seal_answer(decision.id, decision.attempt, answer)
-        details = {"status": answer.status, "answer": sealed, "ttl_s": ttl_s}
-        return await self._completions.of(decision.id).submit(
-            _Order(decision, details), len(sealed)
-        )
+    async def complete(self, decision: Decision, response: Response, ttl_s: float) -> bool:
+        sealed = self._vault.seal_answer(decision.id, decision.attempt, response)
+        row = {**decision._asdict(), "status": response.status, "answer": sealed, "ttl_s": ttl_s}
+        return await self._completions.of(decision.id).submit(row, len(sealed))
 
     async def reopen(self, decision: Decision) -> bool:
         """Takes back a completion by a probe or an operator, and never the backend's own."""
@@ -51,11 +49,6 @@ class Decisions:
         if is_reopened:
             await self._events.try_to_announce(decision.id)
         return is_reopened
-
-    async def reopenable(self, ids: Sequence[bytes]) -> set[tuple[bytes, str]]:
-        """The id and attempt of each record that `reopen` would take."""
-        rows = await self._database.fetch(*SQL["reopenable"](ids=ids))
-        return {(row["id"], row["attempt"]) for row in rows}
 
     async def erase(self, decision: Decision) -> bool:
         return await self._decide("erase_if_completed", decision)
@@ -82,21 +75,13 @@ class Decisions:
         )
         await self._database.fetch(*statement)
 
-    @cached_property
-    def _releases(self) -> Batchers[_Order, bool]:
-        return Batchers(self._database, partial(self._settle, "release_if_doubtful"))
-
-    @cached_property
-    def _completions(self) -> Batchers[_Order, bool]:
-        return Batchers(self._database, partial(self._settle, "complete_if_doubtful"))
-
-    async def _settle(self, name: str, orders: list[_Order]) -> list[bool]:
-        rows = [
-            {**each.decision._asdict(), **each.details, "entry": uuid4().hex} for each in orders
-        ]
+    async def _write_batch(self, name: str, batch: list[dict[str, Any]]) -> list[bool]:
+        # The statement returns the ids of the audit entries that it wrote, one for each change.
+        rows = [{**each, "entry": uuid4().hex} for each in batch]
         columns = {column: [row[column] for row in rows] for column in rows[0]}
         ids = columns.pop("id")
-        await self._events.announce_all(ids)  # a doubt may be over before any watcher has seen it
+        # A doubt may be settled before the background job has sent its event, so queue that first.
+        await self._events.announce_all(ids)
         statement = SQL[name](ids=ids, record_id=ids, **columns)
         applied = {entry.hex for (entry,) in await self._database.fetch_at_once(*statement)}
         return [row["entry"] in applied for row in rows]

@@ -1,6 +1,10 @@
-"""What a listing is asked for, and what it gives.
+"""Listing records and the audit trail for operators, a page at a time.
 
-Records and the audit trail, a page at a time, through the indexes that claims need anyway.
+No index exists only for listings, since each index slows every payment down. So a listing scans
+the indexes that claims and expiry need anyway, and filters the rows here: first the open records by
+the time of their claim, then the completed ones by their expiry. A search by key scans a range of
+the primary key instead. A page examines a bounded number of rows, so it may come back short or
+empty, with a position from which the next page continues.
 """
 
 import json
@@ -26,14 +30,14 @@ COMPLETED = frozenset({State.COMPLETED})
 class Position(NamedTuple):
     """The last row that a page examined."""
 
-    walk: int  # which of the listing's walks it was on
+    scan: int  # which of the listing's scans it was on
     at: datetime
     id: bytes
 
 
 @dataclass(slots=True)
 class RecordDetails:
-    """A record without its answer."""
+    """A record without its stored response."""
 
     id: bytes
     attempt: str
@@ -43,8 +47,8 @@ class RecordDetails:
     route: str
     method: str
     path: str
-    policy: RecordPolicy | None  # None if they cannot be read
-    remembered: dict[str, str] | None  # None if they cannot be opened
+    policy: RecordPolicy | None  # None if the stored text cannot be parsed
+    remembered: dict[str, str] | None  # None if their encryption key is missing
     status: int | None
     has_answer: bool
     claimed_at: datetime
@@ -59,13 +63,17 @@ class RecordDetails:
     probe_result: str | None
     reopened_at: datetime | None
     late_status: int | None  # the backend's success, if it came too late to be stored
+    can_reopen: bool  # A probe or an operator completed it, and not the backend.
 
     def __post_init__(self) -> None:
         self.state = State(self.state)
 
     @property
     def release_needs_force(self) -> bool:
-        """As `release_if_doubtful` has it."""
+        """The backend may still get the request, or has already reported a success.
+
+        This must agree with `release_if_doubtful` in sql/decisions.sql.
+        """
         is_owner_silent = self.state is State.LAPSED or (self.reopened_at and not self.doubt_reason)
         may_be_sent = bool(is_owner_silent) and not self.is_past_deadline
         return self.state in DOUBTFUL and (may_be_sent or self.late_status is not None)
@@ -108,17 +116,17 @@ class SearchQuery:
 
 SQL = statements.load("listings")
 
-# A filter may match next to nothing. A page then ends early, with a position to go on from.
+# These bound the work for one page when a filter matches almost nothing. The values are arbitrary.
 ROWS_EXAMINED_PER_PAGE = 5000
 ROWS_SEARCHED_PER_PAGE = 150_000  # for a remembered value, which has no index and may be sealed
 
-_STRETCH = 1000  # rows at a time; payments may share this event loop
+_CHUNK_ROWS = 1000  # Payments may share this event loop, so rows are handled in chunks.
 _ID_BYTES = 32
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
-class _Walk(NamedTuple):
-    """One way through the table, and the states of the records that are listed from it."""
+class _Scan(NamedTuple):
+    """A pass over one index, and the states of the records that are listed from it."""
 
     statement: str
     states: frozenset[State]
@@ -137,18 +145,18 @@ class Search:
         return [found[each] for each in ids if each in found and found[each].state != State.EXPIRED]
 
     async def list_records(
-        self, sought: SearchQuery, *, limit: int, after: Position | None = None
+        self, query: SearchQuery, *, limit: int, after: Position | None = None
     ) -> tuple[list[RecordDetails], Position | None]:
         """A page, and where the next one starts."""
-        ids, end = await self._find_page(sought, limit, after)
-        # A record may have changed since the walk passed it.
-        states = sought.states
+        ids, end = await self._find_page(query, limit, after)
+        # A record may have changed since the scan passed it.
+        states = query.states
         return [each for each in await self.details(ids) if each.state in states], end
 
     async def open_records(self, route: str | None) -> AsyncIterator[RecordDetails]:
         """All that are in flight or in doubt, oldest first."""
-        walk, position = _walks(SearchQuery())[0], None
-        while rows := await self._stretch(walk, _STRETCH, position):
+        scan, position = _scans(SearchQuery())[0], None
+        while rows := await self._fetch_chunk(scan, _CHUNK_ROWS, position):
             ids = [row["id"] for row in rows if route in (None, row["route"])]
             for record in await self.details(ids):
                 if record.state in OPEN:
@@ -160,12 +168,10 @@ class Search:
     ) -> tuple[list[AuditEntry], Position | None]:
         """Newest first."""
         at, entry = (after.at, UUID(bytes=after.id)) if after else (_LATEST, UUID(int=0))
-        statements = [SQL["audit_of_key"](**_id_range(key)) for key in keys] or [
+        queries = [SQL["audit_of_key"](**_id_range(key)) for key in keys] or [
             SQL["audit"](limit=limit + 1, at=at, entry=entry)
         ]
-        rows = [
-            AuditEntry(**row) for each in statements for row in await self._database.fetch(*each)
-        ]
+        rows = [AuditEntry(**row) for each in queries for row in await self._database.fetch(*each)]
         rows = sorted((row for row in rows if row[:2] < (at, entry)), reverse=True)
         page = rows[:limit]
         return page, Position(0, page[-1].at, page[-1].entry.bytes) if len(rows) > limit else None
@@ -176,58 +182,60 @@ class Search:
         return {(e.record_id, e.attempt): e for e in sorted(AuditEntry(**row) for row in rows)}
 
     async def _find_page(
-        self, sought: SearchQuery, limit: int, position: Position | None
+        self, query: SearchQuery, limit: int, position: Position | None
     ) -> tuple[list[bytes], Position | None]:
         ids: list[bytes] = []
-        allowance = ROWS_SEARCHED_PER_PAGE if sought.is_search else ROWS_EXAMINED_PER_PAGE
-        for number, walk in enumerate(_walks(sought)):
-            listed = walk.states & sought.states
-            if not listed or (position and number < position.walk):
+        rows_left = ROWS_SEARCHED_PER_PAGE if query.is_search else ROWS_EXAMINED_PER_PAGE
+        for number, scan in enumerate(_scans(query)):
+            listed = scan.states & query.states
+            if not listed or (position and number < position.scan):
                 continue
-            count = limit + 1  # enough unless a filter bites; one more shows whether a page follows
+            # One extra row shows whether another page follows. If the filters drop rows, the
+            # chunks grow.
+            count = limit + 1
             while True:
-                after = position if position and position.walk == number else None
-                rows = await self._stretch(walk, count, after)
+                after = position if position and position.scan == number else None
+                rows = await self._fetch_chunk(scan, count, after)
                 for row in rows:
-                    is_match = row["state"] in listed and self._is_sought(row, sought)
-                    if allowance == 0 or (is_match and len(ids) == limit):
+                    is_match = row["state"] in listed and self._matches(row, query)
+                    if rows_left == 0 or (is_match and len(ids) == limit):
                         return ids, position
                     if is_match:
                         ids.append(row["id"])
-                    position, allowance = Position(number, row["at"], row["id"]), allowance - 1
+                    position, rows_left = Position(number, row["at"], row["id"]), rows_left - 1
                 if len(rows) < count:
                     break
-                count = min(count * 8, _STRETCH, allowance + 1)
+                count = min(count * 8, _CHUNK_ROWS, rows_left + 1)
         return ids, None
 
-    async def _stretch(self, walk: _Walk, count: int, after: Position | None) -> list[Row]:
-        place: dict[str, object] = {"after_id": after.id if after else b""}
-        if "key" not in walk.values:
-            place["at"] = after.at if after else walk.start
-        return await self._database.fetch(*SQL[walk.statement](limit=count, **place, **walk.values))
+    async def _fetch_chunk(self, scan: _Scan, count: int, after: Position | None) -> list[Row]:
+        start: dict[str, object] = {"after_id": after.id if after else b""}
+        if "key" not in scan.values:
+            start["at"] = after.at if after else scan.start
+        return await self._database.fetch(*SQL[scan.statement](limit=count, **start, **scan.values))
 
-    def _is_sought(self, row: Row, sought: SearchQuery) -> bool:
-        if sought.route not in (None, row["route"]):
+    def _matches(self, row: Row, query: SearchQuery) -> bool:
+        if query.route not in (None, row["route"]):
             return False
-        if not (sought.since or _EARLIEST) <= row["claimed_at"] <= (sought.until or _LATEST):
+        if not (query.since or _EARLIEST) <= row["claimed_at"] <= (query.until or _LATEST):
             return False
-        if sought.attempt and sought.attempt != row["attempt"]:
+        if query.attempt and query.attempt != row["attempt"]:
             return False
-        if not sought.remembered:
+        if not query.remembered:
             return True
-        name, value = sought.remembered
+        name, value = query.remembered
         values = self._vault.open_remembered(row["id"], row["remembered"]) or {}
         return any(name in (each, ANY_NAME) and values[each].strip() == value for each in values)
 
 
-def _walks(sought: SearchQuery) -> list[_Walk]:
-    if sought.keys:
-        return [_Walk("walk_key", OPEN | COMPLETED, _EARLIEST, _id_range(k)) for k in sought.keys]
-    text = json.dumps(sought.remembered[1])[1:-1].encode() if sought.remembered else None
-    bounds = {"until": sought.until or _LATEST, "attempt": sought.attempt, "text": text}
+def _scans(query: SearchQuery) -> list[_Scan]:
+    if query.keys:
+        return [_Scan("scan_key", OPEN | COMPLETED, _EARLIEST, _id_range(k)) for k in query.keys]
+    text = json.dumps(query.remembered[1])[1:-1].encode() if query.remembered else None
+    bounds = {"until": query.until or _LATEST, "attempt": query.attempt, "text": text}
     return [
-        _Walk("walk_open", OPEN, sought.since or _EARLIEST, bounds),
-        _Walk("walk_expiring", COMPLETED, _LATEST, {}),
+        _Scan("scan_open", OPEN, query.since or _EARLIEST, bounds),
+        _Scan("scan_expiring", COMPLETED, _LATEST, {}),
     ]
 
 

@@ -10,10 +10,10 @@ from urllib.parse import urlencode
 from aiohttp import web
 from jsonschema import Draft202012Validator
 
-from proxy.admin import openapi
+from proxy.admin import api
 from proxy.admin.application import application
 from proxy.admin.context import Context
-from proxy.admin.references import public_id
+from proxy.admin.views import public_id
 from proxy.config import load
 from proxy.core.digests import record_id, scope_digest
 from proxy.core.records import RecordPolicy, new_attempt
@@ -131,7 +131,7 @@ class Desk:
 
 
 def check_against_document(method, target, body, reply):
-    document = openapi.document()
+    document = api.document()
     template = re.sub(r"^/api/records/[^/]+", "/api/records/{id}", target.partition("?")[0])
     operation = document["paths"][template][method.lower()]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
-from proxy.admin import api, openapi
+from proxy.admin import api
 from tests.admin.desk import WHY, Desk
 from tests.rig import TOKEN, request
 
@@ -98,7 +98,7 @@ async def test_the_openapi_document_is_current_and_lists_exactly_the_endpoints(d
     """Desk.api holds each answer in these tests to it."""
     document = await desk.get("openapi.json")
     in_docs = Path(__file__).parents[2] / "docs" / "openapi.json"
-    assert json.loads(in_docs.read_text()) == document, openapi.__doc__
+    assert json.loads(in_docs.read_text()) == document, api.__doc__
     documented = {(verb.upper(), path) for path, item in document["paths"].items() for verb in item}
     assert documented == {(route.method, f"/api{route.path}") for route in api.routes}
     for schema in document["components"]["schemas"].values():

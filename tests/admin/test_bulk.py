@@ -1,7 +1,9 @@
 """Many decisions at once, reopening, and what the loser of a race is told."""
 
 import asyncio
+import json
 import random
+import time
 
 from proxy.store.decisions import Decision
 from tests.admin import crowd
@@ -118,3 +120,51 @@ async def test_erasing_twice_is_one_decision(desk):
     record = await desk.put("key", "completed")
     assert [(await desk.decide("erase", record)).status for _ in range(2)] == [200, 200]
     assert len((await desk.get("audit"))["entries"]) == 1
+
+
+async def longest_hold_of_the_loop(work):
+    """In this process's CPU time, which a busy machine does not stretch as it does the clock's."""
+    task, longest = asyncio.ensure_future(work), 0.0
+    while not task.done():
+        before = time.process_time()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.process_time() - before)
+    return await task, longest
+
+
+def filled(start, unit, end):
+    return start + unit * ((8 * 2**20 - len(start + end)) // len(unit)) + end
+
+
+async def test_a_huge_malformed_body_does_not_hold_up_the_event_loop(desk):
+    item = b'{"reason":"r","decisions":[{"id":"x","action":'
+    bodies = [
+        filled(b'{"reason":"r","decisions":[', b"{},", b"{}]}"),
+        filled(b'{"reason":"r","decisions":[', b'"",', b""),
+        filled(b'{"reason":"\\\\","decisions":[', b"[1],", b"1]}"),
+        filled(item + b'"', b"\\\\", b'"}]}'),
+        filled(item + b'"complete","status":200,"body":"', b"a", b'\\u0000"}]}'),
+        b"{" + b",".join(b'"%d":1' % n for n in range(700_000)) + b"}",
+        b"{" + b",".join(b'"%0200d":1' % n for n in range(39_000)) + b"}",
+    ]
+    # The limit is 100 ms, or on a slow machine a fifth of the time that parsing one body takes.
+    before = time.process_time()
+    json.loads(bodies[5])
+    limit = max(0.1, (time.process_time() - before) / 5)
+    for body in bodies:
+        reply, held = await longest_hold_of_the_loop(desk.call("POST", "/api/decisions", body))
+        assert (reply.status, reply.code) == (400, "invalid")
+        assert len(reply.body) < 10_000
+        assert held < limit, body[:80]
+
+
+async def test_a_full_bulk_of_large_responses_is_accepted(desk):
+    completion = {
+        "id": await desk.put("key"),
+        "action": "complete",
+        "status": 201,
+        "headers": {f"X-{n}": "v" for n in range(25)},
+        "body": json.dumps({str(n): ["\\", n] for n in range(300)}),
+    }
+    results = await bulk(desk, [completion] * 1000, dry_run=True)
+    assert [each["ok"] for each in results] == [True] + [False] * 999

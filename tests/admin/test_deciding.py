@@ -3,7 +3,7 @@
 import asyncio
 from datetime import datetime, timedelta
 
-from proxy.admin.references import public_id
+from proxy.admin.views import public_id
 from proxy.core.records import new_attempt
 from tests.admin.desk import WHY
 

@@ -1,9 +1,8 @@
 """No listing reads more of a large table than its page needs, whenever its plan was made."""
 
-import copy
-
-from proxy.store import Store, search
-from proxy.store.search import SearchQuery
+from proxy.store import search
+from proxy.store.search import Search, SearchQuery
+from proxy.store.vault import Vault
 from tests.admin import crowd
 
 RECORDS = 30_000
@@ -15,13 +14,12 @@ SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LI
 class Counting:
     """One real connection in one transaction, for which Postgres counts the entries it reads."""
 
-    def __init__(self, store, connection):
-        self.fetch, self._store = connection.fetch, copy.copy(store)
-        self._store._database = connection
+    def __init__(self, connection):
+        self.fetch, self._search = connection.fetch, Search(connection, Vault())
 
     async def rows_read(self, listing, **arguments):
         [[before]] = await self.fetch(_ROWS_READ)
-        await listing(self._store, limit=20, **arguments)
+        await listing(self._search, limit=20, **arguments)
         [[after]] = await self.fetch(_ROWS_READ)
         return after - before
 
@@ -29,19 +27,19 @@ class Counting:
 async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
     rare = search.ROWS_EXAMINED_PER_PAGE + 200
     cases = [
-        (Store.list_records, {"sought": SearchQuery(keys=["key-77", "KEY-77"])}, 10),
-        (Store.list_records, {"sought": SearchQuery(state="in_doubt")}, 100),
-        (Store.list_records, {"sought": SearchQuery(state="completed")}, 100),
-        (Store.list_records, {"sought": SearchQuery(state="in_flight")}, rare),
-        (Store.list_records, {"sought": SearchQuery(state="completed", route="none")}, rare),
-        (Store.list_audit, {}, 100),
-        (Store.list_audit, {"keys": ["key-71", "KEY-71"]}, 10),
+        (Search.list_records, {"query": SearchQuery(keys=["key-77", "KEY-77"])}, 10),
+        (Search.list_records, {"query": SearchQuery(state="in_doubt")}, 100),
+        (Search.list_records, {"query": SearchQuery(state="completed")}, 100),
+        (Search.list_records, {"query": SearchQuery(state="in_flight")}, rare),
+        (Search.list_records, {"query": SearchQuery(state="completed", route="none")}, rare),
+        (Search.list_audit, {}, 100),
+        (Search.list_audit, {"keys": ["key-71", "KEY-71"]}, 10),
     ]
 
     async def measure():
         async with desk.context.store._database.exclusive() as connection:
             await connection.execute("RESET enable_seqscan")  # to what the proxy's sessions have
-            counting = Counting(desk.context.store, connection)
+            counting = Counting(connection)
             return [await counting.rows_read(listing, **given) for listing, given, _ in cases]
 
     await measure()  # the plans are made, and kept, while the table is empty

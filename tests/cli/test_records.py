@@ -4,7 +4,7 @@ import json
 import os
 import pwd
 
-from proxy.admin.references import parse_id
+from proxy.admin.views import parse_id
 from proxy.store.vault import Vault
 from tests.rig import Proxy, run
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from proxy.admin.references import parse_id
+from proxy.admin.views import parse_id
 from proxy.cli.records import records
 from proxy.store import search
 from proxy.store.vault import Vault

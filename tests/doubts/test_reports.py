@@ -9,7 +9,7 @@ import pytest
 from proxy.core.records import RecordPolicy
 from proxy.core.transitions import State
 from proxy.doubts.reports.csv_file import BadReport, Report
-from proxy.doubts.reports.plan import Criteria, Settlement
+from proxy.doubts.reports.plan import MatchOptions, Plan
 from proxy.store.search import RecordDetails
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -30,12 +30,12 @@ def doubt(order, **changes):
 
 
 def plan(text, *records, **span):
-    criteria = Criteria(
+    options = MatchOptions(
         "order", "Reference", {"Type": ["Settled"]}, **{"release_before": NOON + HOUR} | span
     )
     report = Report(io.StringIO(text, newline=""), ["Reference", "Type"])
     records = [doubt(each) if isinstance(each, str) else each for each in records]
-    return [each.course for each in Settlement(records, report, criteria).proposals()]
+    return [each.action for each in Plan(records, report, options).items]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def told(store):
 async def test_a_reopened_record_holds_and_is_left_to_a_person(store, database_url, on_doubt):
     claim = await in_doubt(store, "k", on_doubt=on_doubt)
     assert await store.decisions.complete(by(claim), ANSWER, 60)
-    assert await store.decisions.reopenable([claim.id]) == {(claim.id, claim.attempt)}
+    assert (await store.search.details([claim.id]))[0].can_reopen
     assert await store.decisions.reopen(by(claim))
     assert not await store.decisions.reopen(by(claim))
 
@@ -73,7 +73,7 @@ async def test_a_reopened_record_holds_and_is_left_to_a_person(store, database_u
 async def test_the_backends_own_answer_is_never_reopened(store):
     claim = await store.win("k")
     await store.attempts.end(success(claim))
-    assert await store.decisions.reopenable([claim.id]) == set()
+    assert not (await store.search.details([claim.id]))[0].can_reopen
     assert not await store.decisions.reopen(by(claim))
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -13,26 +14,31 @@ if TYPE_CHECKING:
 
 SEPARATORS = ",;\t|"
 
-_HEAD_LINES = 200  # the header stands within these
-_END = "\0"  # a line of our own after the last; an open quote swallows it
+_NAME_THE_ENCODING = "If it is CSV, name its encoding with --encoding, such as cp1252 or utf-16"
+_MAX_LINE_LENGTH = 2**20  # Arbitrary. It stops a file with no line breaks from filling the memory.
+_HEAD_LINES = 200  # How far down to look for the header. Arbitrary; titles are a few lines long.
+# This line is added after the last one. If it does not come out as a row of its own, then a quote
+# was never closed, which the csv module would not report.
+_END = "\0"
 _PADDING = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
+# Excel accepts a first line such as `sep=;`, and some providers write one.
 _SEPARATOR_LINE = re.compile(r'\ufeff?"?sep=(.)"?[,;\t| ]*\s*', re.IGNORECASE)
 
 
 class BadReport(Exception):
-    """The message names the cause and the cure."""
+    """The message names the cause and suggests a fix."""
 
 
 class ReportRow(NamedTuple):
     line: int
     cells: list[str]  # not trimmed yet, since most are never looked at
-    is_ragged: bool  # its cells are not those of the header, so any may be cut or misplaced
+    is_ragged: bool  # It has too few or too many cells, so any of them may be in the wrong column.
 
 
 class _Header(NamedTuple):
     cells: list[str]
     separator: str
-    lines: int  # up to its end
+    lines: int  # how many lines of the file come before the first row of data
 
 
 def trimmed(cell: str) -> str:
@@ -40,7 +46,7 @@ def trimmed(cell: str) -> str:
 
 
 def folded(cell: str) -> str:
-    """Letter case and padding do not count."""
+    """The form in which cells are compared, without letter case or padding."""
     if cell.isascii():
         return cell.strip().lower()
     return unicodedata.normalize("NFC", trimmed(cell).casefold())
@@ -51,7 +57,7 @@ def _heading(cell: str) -> str:
 
 
 class Report:
-    """The header is the row that has the `needed` columns. What stands above it is `title`."""
+    """The header is the row that has the `needed` columns. The text above it is `title`."""
 
     def __init__(
         self, lines: Iterable[str], needed: Sequence[str], separator: str | None = None
@@ -67,17 +73,17 @@ class Report:
         self.ends_in_mid_line = False
         self._lines = chain(head[header.lines :], rest)
 
-    def place_of(self, name: str) -> int:
-        places = [n for n, each in enumerate(self.columns) if _heading(each) == _heading(name)]
-        if not places:
+    def index_of(self, name: str) -> int:
+        indexes = [n for n, each in enumerate(self.columns) if _heading(each) == _heading(name)]
+        if not indexes:
             raise BadReport(f"no column is called {name!r}; it has {_listed(self.columns)}")
-        if len(places) > 1:
-            numbers = " and ".join(str(place + 1) for place in places)
+        if len(indexes) > 1:
+            numbers = " and ".join(str(index + 1) for index in indexes)
             raise BadReport(f"columns {numbers} are each called {name!r}; rename all but one")
-        return places[0]
+        return indexes[0]
 
     def named(self, row: ReportRow) -> dict[str, str]:
-        """A column that has no name, or an earlier one's, is told apart by its number."""
+        """The cells by column. A column with no name, or a repeated name, gets its number too."""
         members: dict[str, str] = {}
         for number, (name, cell) in enumerate(zip(self.columns, row.cells, strict=False), 1):
             if name or trimmed(cell):
@@ -86,10 +92,10 @@ class Report:
         return members
 
     def rows(self) -> Iterator[ReportRow]:
-        """Those below the header, but for empty ones and the header's repeats."""
+        """The rows below the header, except empty ones and repeats of the header."""
         reader = _reader(self._ended_lines(), self._header.separator)
         headings = [_heading(each) for each in self.columns]
-        named = [place for place, each in enumerate(headings) if each]
+        named = [index for index, each in enumerate(headings) if each]
         first, least, most = named[0], named[-1] + 1, len(headings)
         line = self._header.lines + 1
         try:
@@ -102,7 +108,7 @@ class Report:
                     if len(cells) < least or (len(cells) > most and "".join(cells[most:]).strip()):
                         yield ReportRow(line, cells, True)
                     elif _heading(cells[first]) != headings[first] or any(
-                        _heading(cells[place]) != headings[place] for place in named
+                        _heading(cells[index]) != headings[index] for index in named
                     ):
                         yield ReportRow(line, cells, False)
                 line = self._header.lines + reader.line_num + 1
@@ -118,12 +124,37 @@ class Report:
         yield _END
 
 
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    number = 1
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            while line := file.readline(_MAX_LINE_LENGTH):
+                if "\0" in line:
+                    raise BadReport(f"line {number} has a NUL character. {_NAME_THE_ENCODING}")
+                if len(line) == _MAX_LINE_LENGTH:
+                    raise BadReport(f"line {number} is over {_MAX_LINE_LENGTH:,} characters long")
+                yield line
+                number += 1
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start)
+        byte = f"0x{error.object[error.start]:02x}"
+        raise BadReport(
+            f"line {number} is not {encoding} (byte {byte}). {_NAME_THE_ENCODING}"
+        ) from None
+    except UnicodeError as error:
+        raise BadReport(f"it is not {encoding} ({error}). {_NAME_THE_ENCODING}") from None
+    except LookupError:
+        raise BadReport(f"{encoding} is no known encoding; try cp1252 or utf-16") from None
+    except OSError as error:
+        raise BadReport(error.strerror or "it cannot be read") from None
+
+
 def _reader(lines: Iterable[str], separator: str) -> "Reader":
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
 def _find_header(head: list[str], needed: Sequence[str], separators: str) -> _Header:
-    """The fullest such row, since a title may also hold a column's name."""
+    """Of the rows with the needed columns, takes the fullest: a title may name a column too."""
     rows = []
     for separator in separators:
         reader = _reader(head, separator)
@@ -132,13 +163,13 @@ def _find_header(head: list[str], needed: Sequence[str], separators: str) -> _He
                 rows.append(_Header(cells, separator, reader.line_num))
     wanted = {_heading(name) for name in needed}
 
-    def merit(row: _Header) -> tuple[int, int, int, int]:
+    def score(row: _Header) -> tuple[int, int, int, int]:
         headings = [_heading(cell) for cell in row.cells]
         found = len(wanted.intersection(headings))
         return found, len(headings) - headings.count(""), -row.lines, len(headings)
 
-    best = max(rows, key=merit, default=None)
-    if best is None or not merit(best)[1]:
+    best = max(rows, key=score, default=None)
+    if best is None or not score(best)[1]:
         raise BadReport("it is empty")
     if missing := [n for n in needed if _heading(n) not in map(_heading, best.cells)]:
         raise BadReport(

@@ -1,6 +1,8 @@
-"""Whether a value may stand in a report, however a spreadsheet or a wrong encoding has bent it.
+"""Whether a value appears anywhere in a report, even after a spreadsheet has changed its spelling.
 
-A value that is absent frees a key. So this errs one way only: it may see what is not there.
+Spreadsheets drop leading zeros, round long numbers and write them as 1.2E+15, and a wrong encoding
+garbles letters. If a value is not found, its key is released and a retry charges again. So this
+search errs in one direction only: it may find a value that is not really there.
 """
 
 import re
@@ -15,10 +17,11 @@ _LEADING_ZEROS = re.compile(rb" 0+")
 _PUNCTUATION = re.compile(rb"[.:/](?:(?<!\d.)|(?!\d))")  # but not within a number, date or time
 _EMPTY_DECIMALS = re.compile(r"([.,]\d*?)0+$")
 _EXPONENT = re.compile(rb"e\+(\d\d)\b")
-_SPREADSHEET_DIGITS, _SHOWN_DIGITS = 15, 11
+_SPREADSHEET_DIGITS = 15  # Excel keeps this many significant digits of a number.
+_SHOWN_DIGITS = 11  # Excel writes a longer number with an exponent.
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_LOST = re.compile(
+_OVERWRITTEN = re.compile(
     rf"""[+-]?\d+([.,]\d+)?e[+-]\d+ | [+-]?\d[.,]\d+e\d+   # 1.2E+15
     | \#+ | \#(n/a|[a-z/0]+[!?])                           # too narrow, or taken for a formula
     | \d\d?-{_MONTH} | {_MONTH}-\d\d?                      # 3-12, taken for a date
@@ -27,23 +30,25 @@ _LOST = re.compile(
 )
 
 
-def is_lost(cell: str) -> bool:
-    """A spreadsheet has replaced whatever stood in this folded cell."""
-    return _LOST.fullmatch(cell) is not None
+def is_overwritten(cell: str) -> bool:
+    """Whether a spreadsheet has replaced this folded cell's value beyond recognition."""
+    return _OVERWRITTEN.fullmatch(cell) is not None
 
 
 class Mentions:
+    """Give it each row of the report. `seen` then has the values that may appear in it."""
+
     def __init__(self, values: Iterable[str]) -> None:
         self._words = {value: set(_words(_spaced(value))) for value in values}
-        # One that has no word cannot be looked for.
+        # A value with no ASCII word cannot be searched for, so it counts as seen.
         self.seen = {value for value, words in self._words.items() if not words}
-        self._by_outline: defaultdict[bytes, list[str]] = defaultdict(list)
+        self._by_bare_form: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_rarest_word: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_exponent: defaultdict[bytes, list[str]] = defaultdict(list)
         counts = Counter(word for words in self._words.values() for word in words)
         for value, words in self._words.items():
-            for outline in {*_outlines(value), *_as_numbers(value)}:
-                self._by_outline[outline].append(value)
+            for form in {*_bare_forms(value), *_as_numbers(value)}:
+                self._by_bare_form[form].append(value)
             if value.isdecimal() and len(digits := value.lstrip("0")) > _SHOWN_DIGITS:
                 for exponent in len(digits) - 1, len(digits):  # it may be rounded up
                     self._by_exponent[b"%d" % exponent].append(value)
@@ -52,8 +57,8 @@ class Mentions:
 
     def note_cell(self, cell: str) -> None:
         """A cell of the values' own column, where even punctuation does not count."""
-        for outline in _outlines(cell):
-            self.seen.update(self._by_outline.pop(outline, ()))
+        for form in _bare_forms(cell):
+            self.seen.update(self._by_bare_form.pop(form, ()))
 
     def note_text(self, text: str) -> None:
         """A whole row, since a value may have slipped into another column, or into a remark."""
@@ -68,7 +73,7 @@ class Mentions:
 
 
 def _ascii(text: str) -> bytes:
-    """What every likely encoding agrees on. One that lacks a letter writes a question mark."""
+    """Keeps only ASCII, on which encodings agree, and drops the ? that replaces a lost letter."""
     return normalize("NFC", text).encode("ascii", "ignore").lower().replace(b"?", b"")
 
 
@@ -80,7 +85,8 @@ def _words(spaced: bytes) -> list[bytes]:
     return _LEADING_ZEROS.sub(b" ", spaced).split()
 
 
-def _outlines(text: str) -> set[bytes]:
+def _bare_forms(text: str) -> set[bytes]:
+    """Only the letters and digits, without leading zeros, and with or without trailing ones."""
     spellings = {text, normalize("NFKC", text)}  # full-width letters and digits
     if text.endswith("0"):
         spellings.add(_EMPTY_DECIMALS.sub(r"\1", text))

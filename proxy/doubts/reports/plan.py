@@ -1,132 +1,181 @@
-"""What a provider's report says of each doubt. Whatever is unclear is left to a person."""
+"""Choosing an action for each doubt from a provider's report, and carrying the plan out.
 
+A doubt is completed if exactly one row matches it, and released if its value appears nowhere in an
+undamaged report. Whatever is unclear is left to a person, with the reason.
+"""
+
+import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Literal, NamedTuple
+from datetime import UTC, datetime
+from typing import Literal
 
 from proxy.core.transitions import DOUBTFUL
+from proxy.doubts.decisions import DecisionResult, DecisionRunner, ManualDecision
 from proxy.doubts.reports.csv_file import Report, ReportRow, folded, trimmed
-from proxy.doubts.reports.mentions import Mentions, is_lost
+from proxy.doubts.reports.mentions import Mentions, is_overwritten
+from proxy.messages import Response
+from proxy.store import Store
 from proxy.store.search import RecordDetails
+from proxy.templates import fill
 
-Course = Literal["complete", "release", "leave"]
+PlannedAction = Literal["complete", "release", "leave"]
 
 NOT_IN_REPORT = "it is not in the report"
 
+_COLUMN_PLACEHOLDER = re.compile(r'\{(?=\s*[^\s}])([^{}"]+)\}')
+
+
+class AmbiguousRoute(Exception):
+    """The report could be about any of several routes. The message names them."""
+
 
 @dataclass(frozen=True)
-class Criteria:
+class MatchOptions:
     name: str  # of the remembered value
     column: str
     where: Mapping[str, Sequence[str]]  # each column must have one of its values
     release_before: datetime | None = None
     release_after: datetime | None = None
+    route: str | None = None
 
 
-class Proposal(NamedTuple):
+@dataclass
+class PlanItem:
     record: RecordDetails
     value: str | None
-    course: Course
+    action: PlannedAction
     why: str
-    row: ReportRow | None = None
+    row: ReportRow | None = None  # the row that completes it
+    response: Response | None = None  # what to store, made from that row
+    result: DecisionResult | None = None  # set once the action has been tried
 
 
 @dataclass
 class _Findings:
     rows: int = 0
-    picked: int = 0
-    picked_rows: Counter[str] = field(default_factory=Counter)  # of the wanted values only
+    picked: int = 0  # rows that pass `where`
+    picked_rows: Counter[str] = field(default_factory=Counter)  # by the records' values
     first_row: dict[str, ReportRow] = field(default_factory=dict)
     in_column: set[str] = field(default_factory=set)
     in_ragged_row: set[str] = field(default_factory=set)
-    flaw: str | None = None  # why a value's absence proves nothing
+    damage: str | None = None  # If the report is damaged, a value's absence from it proves nothing.
 
 
-class Settlement:
-    """Reads the whole report when made, and keeps only the rows of these open records."""
+class Plan:
+    """Reads the whole report when it is created, but keeps only the rows that match a record."""
 
     def __init__(
-        self, records: Sequence[RecordDetails], report: Report, criteria: Criteria
+        self, records: Sequence[RecordDetails], report: Report, options: MatchOptions
     ) -> None:
-        self._records, self._criteria = records, criteria
+        self._options = options
         values = [value for each in records if (value := self._value_of(each))]
-        self._holders = Counter(map(folded, values))
-        self._with_zeros = {each.lstrip("0") for each in self._holders if each.startswith("0")}
-        self._mentions = Mentions(values if criteria.release_before else ())
+        self._record_counts = Counter(map(folded, values))
+        self._with_zeros = {
+            each.lstrip("0") for each in self._record_counts if each.startswith("0")
+        }
+        self._mentions = Mentions(values if options.release_before else ())
         self._found = found = self._read(report, values)
-        self.rows, self.picked, self.flaw = found.rows, found.picked, found.flaw
+        self.rows, self.picked = found.rows, found.picked
+        doubts = (each for each in records if each.state in DOUBTFUL)
+        self.items = [self._plan_for(each, self._value_of(each)) for each in doubts]
 
-    def proposals(self) -> list[Proposal]:
-        doubts = (each for each in self._records if each.state in DOUBTFUL)
-        return [self._propose(each, self._value_of(each)) for each in doubts]
+    async def apply(self, runner: DecisionRunner) -> None:
+        """Each item that completes a doubt must have been given its `response`."""
+        items, decisions = [], []
+        for item in self.items:
+            if item.action != "leave":
+                decision = ManualDecision(item.action, item.record.id, item.record.attempt)
+                decisions.append(decision._replace(response=item.response, unless_reopened=True))
+                items.append(item)
+        for item, result in zip(items, await runner.apply(decisions), strict=True):
+            item.result = result
+
+    def warnings(self) -> Iterator[str]:
+        """Signs that the operator has the wrong report or the wrong options."""
+        options, actions = self._options, {each.action for each in self.items}
+        if not any(each.value for each in self.items):
+            on_route = f" of route {options.route}" if options.route else ""
+            yield f"No doubt{on_route} remembers {options.name}."
+        if options.where and not self.picked:
+            yield "No row passes --where."
+        if options.release_before and self._found.damage:
+            yield f"Nothing is released: {self._found.damage}."
+        if "release" in actions and "complete" not in actions:
+            column = options.column
+            yield f"No doubt is completed. Is this the right report, and {column} the column?"
+        if options.release_before and options.release_before > datetime.now(UTC):
+            yield (
+                "--release-before lies ahead, and no report knows of payments that are yet to land."
+            )
 
     def _value_of(self, record: RecordDetails) -> str | None:
-        return trimmed((record.remembered or {}).get(self._criteria.name, "")) or None
+        return trimmed((record.remembered or {}).get(self._options.name, "")) or None
 
     def _read(self, report: Report, values: list[str]) -> _Findings:
-        found, mentions, criteria = _Findings(), self._mentions, self._criteria
-        place = report.place_of(criteria.column)
+        found, mentions, options = _Findings(), self._mentions, self._options
+        index = report.index_of(options.column)
         where: defaultdict[int, set[str]] = defaultdict(set)
-        for column, allowed in criteria.where.items():
-            where[report.place_of(column)].update(map(folded, allowed))
+        for column, allowed in options.where.items():
+            where[report.index_of(column)].update(map(folded, allowed))
         has_values, last_cell = False, ""
         mentions.note_text(report.title)
         for row in report.rows():
             cells = row.cells
             found.rows += 1
-            value = folded(cells[place]) if place < len(cells) else ""
+            value = folded(cells[index]) if index < len(cells) else ""
             if row.is_ragged:
-                found.in_ragged_row.update(self._holders.keys() & map(folded, cells))
-                found.flaw = found.flaw or (
+                found.in_ragged_row.update(self._record_counts.keys() & map(folded, cells))
+                found.damage = found.damage or (
                     f"line {row.line} has {len(cells)} cells and the header has "
                     f"{len(report.columns)}. Mend that line, or delete it if it is only a footer"
                 )
                 continue
             is_picked = all(folded(cells[n]) in allowed for n, allowed in where.items())
             found.picked += is_picked
-            if value in self._holders:
+            if value in self._record_counts:
                 found.in_column.add(value)
                 if is_picked:
                     found.picked_rows[value] += 1
                     found.first_row.setdefault(value, row)
-            if criteria.release_before:
+            if options.release_before:
                 mentions.note_text(" ".join(cells))
-                last_cell = value if place == len(cells) - 1 else ""
+                last_cell = value if index == len(cells) - 1 else ""
                 if value:
                     has_values = True
                     mentions.note_cell(value)
-                    if not found.flaw and is_lost(value):
-                        found.flaw = (
-                            f"line {row.line} has {trimmed(cells[place])[:40]!r}, which a "
+                    if not found.damage and is_overwritten(value):
+                        found.damage = (
+                            f"line {row.line} has {trimmed(cells[index])[:40]!r}, which a "
                             "spreadsheet has rewritten. Use the report as the provider made it"
                         )
-        if report.ends_in_mid_line and last_cell:  # it may be cut short
+        if report.ends_in_mid_line and last_cell:  # The last value may be cut short.
             mentions.seen.update(each for each in values if folded(each).startswith(last_cell))
         if not has_values:
-            found.flaw = found.flaw or f"no row has a value under {criteria.column!r}"
+            found.damage = found.damage or f"no row has a value under {options.column!r}"
         return found
 
-    def _propose(self, record: RecordDetails, value: str | None) -> Proposal:
+    def _plan_for(self, record: RecordDetails, value: str | None) -> PlanItem:
         if value is None:
             sealed = "its values are sealed under a key that is not in encryption.keys"
-            absent = f"it remembers no {self._criteria.name}"
-            return Proposal(record, None, "leave", sealed if record.remembered is None else absent)
-        if why := self._doubt_about(record, folded(value)):
-            return Proposal(record, value, "leave", why)
+            absent = f"it remembers no {self._options.name}"
+            return PlanItem(record, None, "leave", sealed if record.remembered is None else absent)
+        if why := self._why_ambiguous(record, folded(value)):
+            return PlanItem(record, value, "leave", why)
         if row := self._found.first_row.get(folded(value)):
-            return Proposal(record, value, "complete", f"line {row.line}", row)
-        if why := self._reason_to_hold(record, value):
-            return Proposal(record, value, "leave", why)
-        return Proposal(record, value, "release", "it stands in no row")
+            return PlanItem(record, value, "complete", f"line {row.line}", row)
+        if why := self._why_not_release(record, value):
+            return PlanItem(record, value, "leave", why)
+        return PlanItem(record, value, "release", "it stands in no row")
 
-    def _doubt_about(self, record: RecordDetails, value: str) -> str | None:
+    def _why_ambiguous(self, record: RecordDetails, value: str) -> str | None:
         rows = self._found.picked_rows[value]
         if record.reopened_at:
             return "it has been reopened"
-        if self._holders[value] > 1:
-            return f"{self._holders[value]} open records have this value"
+        if self._record_counts[value] > 1:
+            return f"{self._record_counts[value]} open records have this value"
         if rows > 1:
             return f"{rows} rows match, the first on line {self._found.first_row[value].line}"
         if value in self._found.in_ragged_row:
@@ -135,15 +184,15 @@ class Settlement:
             return "another open record has this value with leading zeros"
         return None
 
-    def _reason_to_hold(self, record: RecordDetails, value: str) -> str | None:
-        before, after = self._criteria.release_before, self._criteria.release_after
+    def _why_not_release(self, record: RecordDetails, value: str) -> str | None:
+        before, after = self._options.release_before, self._options.release_after
         if folded(value) in self._found.in_column:
             return "it stands only in rows that --where leaves out"
         if before is None:
             return NOT_IN_REPORT
         if value in self._mentions.seen:
             return "it may stand in the report, in another spelling or column"
-        if self.flaw:
+        if self._found.damage:
             return "it was not found, but the report is flawed"
         if record.deadline_at >= before or (after and record.deadline_at <= after):
             return "it is not in the report, but its deadline is outside the span"
@@ -152,3 +201,47 @@ class Settlement:
         if record.release_needs_force:
             return "releasing it takes force"
         return None
+
+
+async def open_records(store: Store, options: MatchOptions) -> list[RecordDetails]:
+    """The open records of the one route whose doubts remember the value to match.
+
+    Records in flight are included, because a row with their value may be their payment.
+    """
+    records = [each async for each in store.search.open_records(options.route)]
+    doubts = [each for each in records if each.state in DOUBTFUL]
+    routes = sorted({each.route for each in doubts if options.name in (each.remembered or {})})
+    if len(routes) > 1:
+        raise AmbiguousRoute(
+            f"the doubts of {', '.join(routes)} all remember {options.name}. "
+            "Say with --route which of them this report is about."
+        )
+    return [each for each in records if each.route in routes] if routes else records
+
+
+class BodyTemplate:
+    """Makes a response body from a row. With no template, the body is the whole row as JSON."""
+
+    def __init__(self, report: Report, template: str | None) -> None:
+        self._report, self._template = report, template
+        self.is_json = template is None or is_json(template)
+        names = _COLUMN_PLACEHOLDER.findall(template or "")
+        self._indexes = {name: report.index_of(name) for name in names}
+
+    def body_for(self, row: ReportRow) -> str:
+        if self._template is None:
+            return json.dumps(self._report.named(row))
+        values = {name: trimmed(row.cells[index]) for name, index in self._indexes.items()}
+        return fill(self._template, values, _escaped_for_json if self.is_json else str)
+
+
+def _escaped_for_json(value: str) -> str:
+    return json.dumps(value)[1:-1]
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,11 +1,11 @@
--- What probes and operators do to a record. Each decision is fenced by the attempt's id and
--- commits together with its audit entry.
+-- What probes and operators do to a record. Each decision applies only to the attempt that it names,
+-- and commits together with its audit entry.
 
 -- name: release_if_doubtful
--- It takes force while the owner, which lost its lease and has said nothing, may still send; and
--- once the backend has answered with a success after all.
+-- A release needs force in two cases: the owner lost its lease without a word and may still send the
+-- request, or the backend has reported a success after all.
 WITH {durably},
-orders AS MATERIALIZED (
+decisions AS MATERIALIZED (
     SELECT unnest(:record_id::bytea[]) AS id, unnest(:attempt::uuid[]) AS attempt,
         unnest(:entry::uuid[]) AS entry, unnest(:actor::text[]) AS actor,
         unnest(:reason::text[]) AS reason, unnest(:unless_reopened::bool[]) AS unless_reopened,
@@ -13,7 +13,7 @@ orders AS MATERIALIZED (
     FROM clock
 ),
 changed AS (
-    DELETE FROM idempotency_records AS r USING orders AS o
+    DELETE FROM idempotency_records AS r USING decisions AS o
     WHERE r.id = ANY (:ids) AND r.id = o.id AND r.attempt = o.attempt AND {is_doubtful}
         AND (r.reopened_at IS NULL OR NOT o.unless_reopened)
         AND (o.force OR r.late_status IS NULL AND (
@@ -22,7 +22,7 @@ changed AS (
         ))
     RETURNING r.id, r.attempt, r.key, r.route, r.reopened_at, o.entry, o.actor, o.reason, o.force
 ),
-told AS (
+announced AS (
     UPDATE idempotency_announced AS d
     SET settled_at = now(), action = 'release', actor = c.actor
     FROM changed AS c
@@ -37,7 +37,7 @@ RETURNING entry;
 
 -- name: complete_if_doubtful
 WITH {durably},
-orders AS MATERIALIZED (
+decisions AS MATERIALIZED (
     SELECT now, unnest(:record_id::bytea[]) AS id, unnest(:attempt::uuid[]) AS attempt,
         unnest(:entry::uuid[]) AS entry, unnest(:actor::text[]) AS actor,
         unnest(:reason::text[]) AS reason, unnest(:unless_reopened::bool[]) AS unless_reopened,
@@ -49,12 +49,12 @@ changed AS (
     UPDATE idempotency_records AS r
     SET state = 'completed', status = o.status, answer = o.answer, completed_by = o.actor,
         completed_at = o.now, expires_at = o.now + make_interval(secs => o.ttl_s)
-    FROM orders AS o
+    FROM decisions AS o
     WHERE r.id = ANY (:ids) AND r.id = o.id AND r.attempt = o.attempt AND {is_doubtful}
         AND (r.reopened_at IS NULL OR NOT o.unless_reopened)
     RETURNING r.id, r.attempt, r.key, r.route, r.reopened_at, r.status, o.entry, o.actor, o.reason
 ),
-told AS (
+announced AS (
     UPDATE idempotency_announced AS d
     SET settled_at = now(), action = 'complete', actor = c.actor, status = c.status
     FROM changed AS c
@@ -65,13 +65,8 @@ INSERT INTO idempotency_audit (record_id, entry, at, attempt, actor, action, key
 SELECT id, entry, now(), attempt, actor, 'complete', key, route, reason FROM changed
 RETURNING entry;
 
--- name: reopenable
-SELECT r.id, r.attempt::text
-FROM idempotency_records AS r
-WHERE r.id = ANY (:ids) AND {state} = 'completed' AND r.completed_by IS NOT NULL;
-
 -- name: reopen_if_decided
--- A reopened record is left to a person, so its terms now say `hold`: no retry or expiry ends it.
+-- A reopened record is left to a person, so its policy now says `hold`: no retry or expiry ends it.
 WITH {durably},
 changed AS (
     UPDATE idempotency_records AS r
@@ -97,7 +92,7 @@ changed AS (
     WHERE r.id = :id AND r.attempt = :attempt AND {state} = 'completed'
     RETURNING r.key, r.route, r.reopened_at
 ),
-untold AS (
+announced AS (
     UPDATE idempotency_announced AS d SET remembered = NULL FROM changed WHERE d.record_id = :id
 ),
 queued AS (
