@@ -84,7 +84,7 @@ def from_description(api: ApiSummary, base: Traced, has_preset: bool) -> Draft:
     # A tie goes to a header, whatever the order of the file.
     names = sorted(map(str, keys), key=lambda name: (not name.startswith("header:"), name))
     usual = [name for name, _ in Counter(names).most_common(1)] or USUAL_KEY
-    scope = list(api.scope.values())
+    scope = sorted(api.scope.values())
     if has_preset:
         scheme = base.settings.rules[0].key_scheme
         if not set(map(Selector.parse, scope)) <= set(scheme.scope):

@@ -420,3 +420,11 @@ async def test_no_file_is_overwritten(tmp_path):
     result = await run("init", "--upstream", UPSTREAM, "--output", file)
     assert (result.returncode, file.read_text()) == (2, "mine")
     assert "exists already" in result.stderr
+
+
+def test_the_order_of_security_schemes_changes_nothing(tmp_path):
+    def written(names):
+        schemes = {name: {"type": "apiKey", "in": "header", "name": name} for name in names}
+        return Written(tmp_path, api({"/pay": KEYED}, components={"securitySchemes": schemes})).text
+
+    assert written(["X-Shop", "X-User"]) == written(["X-User", "X-Shop"])
