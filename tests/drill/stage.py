@@ -158,7 +158,8 @@ async def set_up(options):
     async with contextlib.AsyncExitStack() as cleanup:
         enter = cleanup.enter_async_context
         if options.citus:
-            postgres = Shards(await enter(Citus(workers=_CITUS_WORKERS, **_POSTGRES)), options.seed)
+            cluster = Citus(workers=_CITUS_WORKERS, distributed=False, **_POSTGRES)
+            postgres = Shards(await enter(cluster), options.seed)
         else:
             postgres = Postgres(await enter(Cluster(steppable_clock=True, **_POSTGRES)))
             await postgres.add_standby()
@@ -175,7 +176,11 @@ async def set_up(options):
             cleanup.push_async_callback(proxy.close)
             postgres.links.append(to_database)
             nodes.append(Node(number, proxy, to_database, to_bank, scheme))
-        await nodes[RELEASE_2].proxy.start()  # It sets the database up, and the others migrate it.
+        first = nodes[RELEASE_2].proxy  # It sets the database up, and the others migrate it.
+        if options.citus:
+            ran = await first.cli("migrate", "--distribute")
+            assert ran.returncode == 0, ran.stderr
+        await first.start()
         await asyncio.gather(*(node.proxy.start() for node in nodes if not node.proxy.process))
         ports = [node.proxy.port for node in nodes]
         callers = Callers(ports, options.seed, probes=options.settles)
