@@ -15,6 +15,7 @@ from proxy.core.transitions import Event, State, after
 CHARGED_TWICE = "a paid key is forwarded again"
 LEAKED = "a caller is shown another's response"
 BLOCKED = "a free key cannot be claimed"
+WITHHELD = "a retry is not given its stored response"
 UNFENCED = "neither of two running proxies fences the other"
 
 
@@ -63,7 +64,7 @@ class Record(NamedTuple):
 
 
 class Fence(NamedTuple):
-    behind: frozenset  # the ids at which a live record keeps this fence
+    behind: frozenset | None  # the ids of the records that keep it; None if too many to list
 
 
 class Request(NamedTuple):
@@ -81,6 +82,7 @@ class Check(NamedTuple):
 class World(NamedTuple):
     requests: tuple  # a slot for each request that may run at once
     rows: frozenset = frozenset()  # of (id, Record or Fence)
+    by_age: tuple = ()  # the ids of the records, the oldest first
     checks: frozenset = frozenset()
     late: tuple | None = None  # a write that may yet land, though its sender saw it fail
     paid: frozenset = frozenset()  # the callers who were charged, until that record expires
@@ -91,7 +93,10 @@ class World(NamedTuple):
 
     def put(self, row_id, row):
         others = frozenset(each for each in self.rows if each[0] != row_id)
-        return self._replace(rows=others | {(row_id, row)} if row else others)
+        rows = others | {(row_id, row)} if row else others
+        records = {each for each, its in rows if isinstance(its, Record)}
+        by_age = tuple(each for each in dict.fromkeys((*self.by_age, row_id)) if each in records)
+        return self._replace(rows=rows, by_age=by_age)
 
     def apply(self, row_id, event, **fields):
         record = self.row(row_id)
@@ -114,11 +119,15 @@ class Claims:
 
     A request that finds a fence at its own id ends too. Its check is the background job's, which
     may run at any time. So release 2 is a sender that knows no other scheme, and never checks.
+
+    Of several records, the product answers from the oldest. Its reads are not atomic on Citus, so
+    here a running request may be answered from any, and age counts only when nothing else runs.
     """
 
     senders: tuple
     at_once: int = 2
     checks: int = 1
+    max_listed: int = 50  # by one fence
     loses_acknowledgements: bool = False
     flaw: str | None = None
 
@@ -155,11 +164,15 @@ class Claims:
                 is_free = all(self._apart(sender.caller, each.caller) for each in records)
                 if is_free and sender.caller not in self.alone(world, sender).paid:
                     yield BLOCKED
+                ids = self._begin(sender).ids
+                states = [world.row(each).state for each in world.by_age if each in ids]
+                if State.COMPLETED in states and states[0] is not State.COMPLETED:
+                    yield WITHHELD
 
     def alone(self, world, sender):
         """The world after one request that nothing disturbs, with its check of its own fence."""
         own = sender.own.id(sender.caller)
-        if isinstance(fence := world.row(own), Fence):
+        if isinstance(fence := world.row(own), Fence) and fence.behind is not None:
             world = world._replace(checks=frozenset({Check(own, fence.behind)}))
         while world.checks:
             _, world = next(self._check(world, *world.checks))
@@ -258,7 +271,8 @@ class Claims:
             return world.apply(row_id, Event.LAPSE) if slot is None else world
         behind = self._behind(row_id, sender)
         if row and self.flaw != "a fence remembers only its last writer":
-            behind |= row.behind
+            is_listed = row.behind is not None and len(behind | row.behind) <= self.max_listed
+            behind = behind | row.behind if is_listed else None
         world = world.put(row_id, Fence(behind))
         if row and self.flaw == "a second writer keeps the version":
             return world
@@ -295,7 +309,7 @@ class Claims:
 
     def _background(self, world, row_id, row):
         if isinstance(row, Fence):
-            if len(world.checks) < self.checks:
+            if len(world.checks) < self.checks and row.behind is not None:
                 checks = world.checks | {Check(row_id, row.behind)}
                 yield f"a check reads the fence at {row_id}", world._replace(checks=checks)
             if self.flaw == "fences expire":

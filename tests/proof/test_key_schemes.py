@@ -12,6 +12,7 @@ from tests.proof.key_schemes import (
     CHARGED_TWICE,
     LEAKED,
     UNFENCED,
+    WITHHELD,
     Claims,
     Cluster,
     File,
@@ -110,6 +111,19 @@ def test_a_fence_that_any_callers_record_keeps_blocks_a_freed_key():
 
 def test_a_lookup_by_the_key_alone_shows_one_caller_anothers_response():
     assert story_of(replace(SCENARIOS["two callers"], flaw="a lookup is by the key alone"), LEAKED)
+
+
+def test_a_fence_with_too_many_records_to_list_is_safe_but_outlasts_them():
+    model = replace(SCENARIOS["a narrower scope"], max_listed=1)
+    assert story_of(model, CHARGED_TWICE, LEAKED) is None
+    assert story_of(model, BLOCKED)
+
+
+def test_a_claim_that_lapsed_before_its_fence_can_stand_before_a_stored_response():
+    """The oldest record wins, so the retry is told of a doubt until that is settled."""
+    story = story_of(SCENARIOS["an unaware proxy"], WITHHELD)
+    assert any("crashes" in step for step in story)
+    assert not any("writes a fence" in step for step in story)
 
 
 def test_a_file_with_no_jwt_can_be_rolled_back_to_but_not_changed_to():
