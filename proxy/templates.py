@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_-]*)\}")  # the names that a file may choose
+PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_-]*)\}")  # The names that a file may choose.
 
-_BRACES = re.compile(r"\{([^{}]+)\}")  # a report's columns have any names
+_BRACES = re.compile(r"\{([^{}]+)\}")  # A report's columns can have any names.
 
 
 def names_in(template: Any) -> Iterator[str]:

@@ -1,4 +1,19 @@
-"""Configuration: a YAML file, a preset, variables and flags become one `Settings`."""
+"""Configuration: a YAML file, a preset, variables and flags become one `Settings`.
+
+`loader` takes these steps in order:
+
+1. The file is parsed into a `Document`: plain data that remembers its line numbers, with variables
+   filled in and flags put over it.
+2. `files` validates that against the pydantic models, and words pydantic's errors for people. The
+   service's own fields are declared in `settings` and `admin`, and a rule's in proxy/rules/rule.py.
+3. `layers` combines each route with the defaults and the preset into a `Rule`.
+4. `conflicts` checks the fields, and the routes, against each other.
+
+An invalid field does not stop the later steps, so one `ConfigError` lists everything that is wrong,
+each with its file and line. No message quotes a value that could be a secret.
+
+To add a field, declare it once in its model and run scripts/generate-reference.
+"""
 
 from proxy.config.faults import ConfigError
 from proxy.config.loader import load

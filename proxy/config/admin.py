@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     GetPydanticSchema,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
@@ -17,10 +16,10 @@ from proxy.config.faults import MIN_TOKEN_LENGTH
 from proxy.fields.network import Listen, Tls
 from proxy.fields.scalars import (
     BARE_HEADING_IS_EMPTY,
+    ONE_OR_MORE,
     Label,
     Many,
     Section,
-    at_least_one,
     choice,
     parsed,
     setting,
@@ -30,7 +29,7 @@ from proxy.rules.values import MemberPath
 
 OperatorRole = Literal["read", "decide"]
 
-RESERVED_ACTORS = frozenset({"probe", "proxy"})  # the audit's names for what no person decided
+RESERVED_ACTORS = frozenset({"probe", "proxy"})  # The audit's names for automatic decisions.
 
 
 def _token(text: str) -> str:
@@ -44,7 +43,9 @@ def _token(text: str) -> str:
 
 
 _Token = Annotated[str, parsed(_token, "token")]
-_PLAIN_TOKEN: TypeAdapter[str] = TypeAdapter(_Token, config={"hide_input_in_errors": True})
+_PLAIN_TOKEN: TypeAdapter[str] = TypeAdapter(
+    _Token, config={"hide_input_in_errors": True, "defer_build": True}
+)
 
 
 class OperatorToken(Section):
@@ -72,7 +73,7 @@ _AnyToken = Annotated[
 
 class SignOnFields(Jwt):
     name: MemberPath = setting("sub", "The claim that names an operator in the audit trail.")
-    decide: dict[MemberPath, Annotated[Many[Label], AfterValidator(at_least_one)]] = setting(
+    decide: dict[MemberPath, Annotated[Many[Label], ONE_OR_MORE]] = setting(
         {},
         "Who may decide: each claim here must be, or list, one of its values. Others may read.",
     )

@@ -11,24 +11,25 @@ from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from proxy.config.faults import ConfigError, Fault, Location, Place
+from proxy.config.faults import ConfigError, Diagnostic, Location, Place
 from proxy.config.syntax import (
     MAX_DEPTH,
     MAX_FILE_BYTES,
     ODD_SPACE,
     TOO_DEEP,
+    file_error,
     parse,
     paste_damage,
     read,
-    refusal,
 )
 from proxy.fields.scalars import Text
 
-# Both are counted with aliases expanded, since a few lines of aliases can stand for billions.
+# Both are arbitrary, and counted with aliases expanded: a few lines can stand for billions.
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4_000_000
 
 _CORE_TAG = "tag:yaml.org,2002:"
+# This matches `$${`, `${NAME}`, `${NAME:-default}`, `${file:PATH}`, or a `${` that is none of them.
 _INSIDE = r"(?:(?!\$\{)[^}])"
 _VARIABLE = re.compile(
     rf"\$\$\{{|\$\{{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-({_INSIDE}*))?\}}|file:({_INSIDE}+)\}})?"
@@ -36,12 +37,14 @@ _VARIABLE = re.compile(
 
 
 class Document:
+    """A file's data, where each value came from, and the errors that have been found in it."""
+
     def __init__(self, path: Path | None, name: str = "command line") -> None:
         self.path = path or Path()
-        self.faults: list[Fault] = []
-        self.unfilled: set[Location] = set()  # values with a variable that could not be read
-        self.invalid: set[Location] = set()  # values that their field does not accept
-        self.files: list[Path] = []  # the others that it names, readable or not
+        self.errors: list[Diagnostic] = []
+        self.unfilled: set[Location] = set()  # Values with a variable that could not be read.
+        self.invalid: set[Location] = set()  # Values that their field does not accept.
+        self.files: list[Path] = []  # Other files that it names, readable or not.
         self._included: dict[Path, str] = {}
         self._places: dict[Location, Place] = {(): Place(str(path or name))}
         self._values = self._characters = 0
@@ -49,22 +52,22 @@ class Document:
         try:
             self.data: dict[str, Any] = self._fields() if path else {}
         except ConfigError as error:
-            raise self.error(error.faults) from None
+            raise self.exception(error.faults) from None
 
     def _fields(self) -> Any:
         node = parse(self.path, self._content)
         if node is not None and not isinstance(node, MappingNode):
             message = "expected fields such as upstream: and routes:, each at the start of a line"
-            raise refusal(self.path, node.start_mark.line + 1, message)
+            raise file_error(self.path, node.start_mark.line + 1, message)
         return self._convert(node, (), 0) if node else {}
 
-    def error(self, faults: list[Fault]) -> ConfigError:
-        """These faults, with what may have caused them."""
-        return ConfigError([*paste_damage(self.path, self._content), *faults], self.files)
+    def exception(self, errors: list[Diagnostic]) -> ConfigError:
+        """An exception for these errors, with any damage from pasting that may have caused them."""
+        return ConfigError([*paste_damage(self.path, self._content), *errors], self.files)
 
     @property
     def context(self) -> dict[str, Any]:
-        """For the fields that name a file."""
+        """What pydantic passes to the validators of fields that name a file."""
         return {"folder": self.path.absolute().parent, "files": self.files}
 
     def override(self, location: tuple[str, ...], value: str, source: str) -> None:
@@ -76,19 +79,19 @@ class Document:
                 fields[section] = {}
             fields = fields[section]
             if not isinstance(fields, dict):
-                return  # validation reports the section
+                return  # Validation will report this section.
         fields[name] = value
         self._places[location] = Place(source)
         if location in self.unfilled:
             self.unfilled.remove(location)
-            self.faults = [fault for fault in self.faults if fault.location != location]
+            self.errors = [each for each in self.errors if each.location != location]
 
     def drop(self, name: str) -> None:
         del self.data[name]
-        self.faults = [fault for fault in self.faults if fault.location[:1] != (name,)]
+        self.errors = [each for each in self.errors if each.location[:1] != (name,)]
 
     def as_written(self, location: Location) -> Location:
-        """Without the index of each list of one that was written as its item."""
+        """Drops the index that pydantic adds where a single value was written for a list."""
         written: Location = ()
         for part in location:
             if part != 0 or (*written, part) in self._places:
@@ -101,26 +104,26 @@ class Document:
             location = location[:-1]
         return self._places[location]
 
-    def fault(self, location: Location, message: str) -> Fault:
+    def diagnostic(self, location: Location, message: str) -> Diagnostic:
         place = self.place(location)
         is_flag = location in self._places and not place.line
-        return Fault(place, () if is_flag else location, message)
+        return Diagnostic(place, () if is_flag else location, message)
 
     def _at(self, node: Node) -> Place:
         return Place(str(self.path), node.start_mark.line + 1)
 
     def _report(self, node: Node, location: Location, message: str) -> None:
-        self.faults.append(Fault(self._at(node), location, message))
+        self.errors.append(Diagnostic(self._at(node), location, message))
 
     def _count(self, node: Node, depth: int) -> None:
         self._values += 1
         self._characters += len(node.value)
         if depth > MAX_DEPTH:
-            raise refusal(self.path, self._at(node).line, TOO_DEEP)
+            raise file_error(self.path, self._at(node).line, TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             limit = f"{MAX_VALUES:,} names and values, and {MAX_CHARACTERS:,} characters"
             message = f"expected at most {limit}, with aliases expanded"
-            raise refusal(self.path, self._at(node).line, message)
+            raise file_error(self.path, self._at(node).line, message)
 
     def _convert(self, node: Node, location: Location, depth: int) -> Any:
         self._count(node, depth)
@@ -199,7 +202,7 @@ class Document:
         return text
 
     def _include(self, name: str) -> str:
-        """Read once, so that a rotation cannot give two values. No fault quotes the text."""
+        """Read once, so that a rotation cannot give two values. No error quotes the text."""
         path = self.path.absolute().parent / name
         if path not in self._included:
             self.files.append(path)

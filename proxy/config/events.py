@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator
 
 from proxy.fields.network import WebUrl
-from proxy.fields.scalars import Many, Section, Ttl, at_least_one, choice, parsed, setting
+from proxy.fields.scalars import ONE_OR_MORE, Many, Section, Ttl, choice, parsed, setting
 
 EVENTS = ("doubt.opened", "doubt.settled", "late_success")
 
@@ -35,8 +35,8 @@ class NotifyFields(Section):
     secret: Annotated[str, parsed(_signing_secret, "secret")] = setting(
         ..., "Signs them, as Standard Webhooks lays down: `whsec_` and base64.", secret=True
     )
-    events: Annotated[Many[Annotated[str, choice(*EVENTS)]], AfterValidator(at_least_one)] = (
-        setting(list(EVENTS), "Which to send.")
+    events: Annotated[Many[Annotated[str, choice(*EVENTS)]], ONE_OR_MORE] = setting(
+        list(EVENTS), "Which to send."
     )
 
 

@@ -1,4 +1,4 @@
-"""What is wrong with a configuration, and where."""
+"""What is wrong with a configuration, and where, in words that never reveal a secret."""
 
 import re
 from collections.abc import Iterable
@@ -7,24 +7,26 @@ from typing import NamedTuple
 
 from proxy.errors import SetupError
 
-MAX_FAULTS_SHOWN = 200
-MIN_TOKEN_LENGTH = 16
+MAX_ERRORS_SHOWN = 200  # Arbitrary.
+MIN_TOKEN_LENGTH = 16  # Of an admin token. A field's name of this length could be a misplaced one.
 
-Location = tuple[str | int, ...]
+Location = tuple[str | int, ...]  # The way to a field, such as ("routes", 0, "path").
 
 _PLAIN_NAME = re.compile(r"[\w\s\u200b\ufeff.-]{1,40}")
 _NEAR_SECRETS = {"admin", "encryption", "probe", "jwt", "notify"}
 
 
 class Place(NamedTuple):
-    source: str  # a file, a flag or a variable
+    source: str  # A file, a flag or a variable.
     line: int = 0
 
     def __str__(self) -> str:
         return f"{self.source}:{self.line}" if self.line else self.source
 
 
-class Fault(NamedTuple):
+class Diagnostic(NamedTuple):
+    """One error or warning."""
+
     place: Place
     location: Location
     message: str
@@ -37,17 +39,17 @@ class Fault(NamedTuple):
 class ConfigError(SetupError):
     exit_status = 2
 
-    def __init__(self, faults: Iterable[Fault], files: Iterable[Path] = ()) -> None:
-        self.files = tuple(files)  # the others that it names, since mending one may be the cure
-        self.faults = sorted(dict.fromkeys(faults), key=lambda fault: fault.place)
+    def __init__(self, errors: Iterable[Diagnostic], files: Iterable[Path] = ()) -> None:
+        self.files = tuple(files)  # Files that it reads. A change to one may fix the error.
+        self.faults = sorted(dict.fromkeys(errors), key=lambda each: each.place)
         super().__init__(self.faults)
 
     def __str__(self) -> str:
         count = len(self.faults)
         lines = [f"The configuration has {count} fault{'s' if count > 1 else ''}:"]
-        lines += [f"  {fault}" for fault in self.faults[:MAX_FAULTS_SHOWN]]
-        if count > MAX_FAULTS_SHOWN:
-            lines.append(f"  and {count - MAX_FAULTS_SHOWN} more")
+        lines += [f"  {each}" for each in self.faults[:MAX_ERRORS_SHOWN]]
+        if count > MAX_ERRORS_SHOWN:
+            lines.append(f"  and {count - MAX_ERRORS_SHOWN} more")
         return "\n".join(lines)
 
 

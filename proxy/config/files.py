@@ -1,4 +1,4 @@
-"""The two kinds of file, a user's and a preset, and how one is checked against its model."""
+"""The models of a user's file and of a preset, and plain messages for pydantic's errors."""
 
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.document import Document
-from proxy.config.faults import MAX_FAULTS_SHOWN, Location
+from proxy.config.faults import MAX_ERRORS_SHOWN, Location
 from proxy.config.settings import Service
 from proxy.fields.scalars import (
     Many,
@@ -67,7 +67,7 @@ class ConfigFile(PresetFile, Service):
 
 
 def validate(model: type[M], document: Document) -> M | None:
-    """The document as a `model`; or None, with the reasons added to the document's faults."""
+    """The document as a `model`; or None, with the reasons added to the document's errors."""
     try:
         return model.model_validate(document.data, context=document.context)
     except ValidationError as failure:
@@ -76,14 +76,14 @@ def validate(model: type[M], document: Document) -> M | None:
         location = document.as_written(error["loc"][: -1 if _is_name(error["loc"]) else None])
         document.invalid.add(location)
         if location not in document.unfilled or error["type"] == "extra_forbidden":
-            # A suggestion is slow to find, and only the first faults are shown.
-            message = _describe(model, error) if count < 5 * MAX_FAULTS_SHOWN else "not valid"
-            document.faults.append(document.fault(location, message))
+            # A suggestion is slow to find, and only the first errors are shown.
+            message = _describe(model, error) if count < 5 * MAX_ERRORS_SHOWN else "not valid"
+            document.errors.append(document.diagnostic(location, message))
     return None
 
 
 def _is_name(location: Location) -> bool:
-    """Whether the fault is in the name of a `name: value` pair."""
+    """Whether the error is in the name of a `name: value` pair."""
     return len(location) > 3 and location[-1] == "[key]"
 
 
@@ -108,6 +108,7 @@ def _describe(model: type[BaseModel], error: ErrorDetails) -> str:
 
 
 def _found(value: object, location: Location) -> str:
+    """Quotes the value, unless it is long or could be a secret or a URL with a password."""
     if not isinstance(value, Text) or _is_name(location) or _SECRET.intersection(location):
         return ""
     if len(value.written) > 60 or "@" in value.written:
@@ -123,17 +124,18 @@ def _unknown_field(root: type[BaseModel], location: Location) -> str:
         return "unknown field; expected a space after the colon"
     if not name.isprintable():
         return "unknown field; its name holds an invisible character, such as a no-break space"
-    if homes := _homes(root, name):
-        return f"unknown field here; it belongs {one_of(homes)}"
+    if places := _places_for(root, name):
+        return f"unknown field here; it belongs {one_of(places)}"
     return f"unknown field{did_you_mean(name, known) or f'; expected {one_of(known)}'}"
 
 
-def _homes(root: type[BaseModel], name: str) -> list[str]:
-    homes = ["at the top level"] if name in root.model_fields else []
+def _places_for(root: type[BaseModel], name: str) -> list[str]:
+    """The places where a field of this name is allowed."""
+    places = ["at the top level"] if name in root.model_fields else []
     for section, field in root.model_fields.items():
         if (model := _model_in(field.annotation)) and name in _names(model):
-            homes.append("in a route" if model is RouteFields else f"under {section}")
-    return homes
+            places.append("in a route" if model is RouteFields else f"under {section}")
+    return places
 
 
 def _names(model: type[BaseModel]) -> list[str]:

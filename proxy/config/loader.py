@@ -1,4 +1,4 @@
-"""From a file, variables and flags to `Settings`, or to every fault at once."""
+"""Makes `Settings` from a file, variables and flags, or reports all their errors at once."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,17 +6,17 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from proxy.config.conflicts import faults_in, warnings_about
+from proxy.config.conflicts import errors_in, warnings_about
 from proxy.config.document import Document
-from proxy.config.faults import Fault
+from proxy.config.faults import Diagnostic
 from proxy.config.files import ConfigFile, validate
-from proxy.config.layers import Stack
-from proxy.config.rulebook import Rulebook
+from proxy.config.layers import RuleSet, Stack
 from proxy.config.settings import Service, Settings
 
 Flags = Mapping[str, str | int | Path | None]
 
 VARIABLE_PREFIX = "IDEMPOTENCY_PROXY_"
+# Each flag, which is also a variable, and the field of the file that it overrides.
 FLAGS = {
     "upstream": ("upstream", "url"),
     "edition": ("edition",),
@@ -29,12 +29,12 @@ FLAGS = {
 }
 
 _NO_FLAGS: Flags = MappingProxyType({})
-_NO_UPSTREAM = "https://upstream.invalid"  # RFC 6761: never resolves
+_NO_UPSTREAM = "https://upstream.invalid"  # This name never resolves (RFC 6761).
 
 
 class Traced(NamedTuple):
     settings: Settings
-    stacks: list[Stack]  # where each of `settings.rules` came from
+    stacks: list[Stack]  # Where each of `settings.rules` came from.
 
 
 def load(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True) -> Settings:
@@ -43,32 +43,33 @@ def load(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = 
 
 
 def trace(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True) -> Traced:
+    """As `load`, but it also tells which line set each field of each rule."""
     document = Document(path)
     for name in [name for name in document.data if name.startswith("x-")]:
-        document.drop(name)  # a home for anchors, as in Compose
+        document.drop(name)  # As in Docker Compose, these fields only hold YAML anchors.
     _apply_flags(document, flags)
     upstream = document.data.get("upstream") or {}
     if not needs_upstream and isinstance(upstream, dict) and "url" not in upstream:
         document.override(FLAGS["upstream"], _NO_UPSTREAM, "")
 
     file = validate(ConfigFile, document)
-    book = Rulebook(document)
-    faults = [*document.faults, *book.preset_faults, *faults_in(book)]
+    rule_set = RuleSet(document)
+    errors = [*document.errors, *rule_set.preset_errors, *errors_in(rule_set)]
     if file and file.listen.port and file.listen == file.admin.listen:
         field = ("listen",) if "listen" in document.data else ("admin", "listen")
-        faults.append(document.fault(field, "expected listen and admin.listen to differ"))
-    if faults or file is None:
-        raise document.error(faults)
+        errors.append(document.diagnostic(field, "expected listen and admin.listen to differ"))
+    if errors or file is None:
+        raise document.exception(errors)
 
-    warnings = dict.fromkeys(map(str, (*_loops(document, file), *warnings_about(book))))
+    warnings = dict.fromkeys(map(str, (*_warn_of_loop(document, file), *warnings_about(rule_set))))
     service = {name: getattr(file, name) for name in Service.model_fields}
     settings = Settings.model_construct(
-        rules=book.rules,
+        rules=rule_set.rules,
         warnings=tuple(warnings),
         files=tuple(dict.fromkeys(document.files)),
         **service,
     )
-    return Traced(settings, book.stacks)
+    return Traced(settings, rule_set.stacks)
 
 
 def _apply_flags(document: Document, flags: Flags) -> None:
@@ -87,10 +88,10 @@ def _apply_flags(document: Document, flags: Flags) -> None:
         document.override(location, text, source)
 
 
-def _loops(document: Document, file: ConfigFile) -> Iterator[Fault]:
+def _warn_of_loop(document: Document, file: ConfigFile) -> Iterator[Diagnostic]:
     own = {f"{host}:{file.listen.port}" for host in ("localhost", "127.0.0.1", "[::1]")}
     is_local = str(file.listen) in own or file.listen.host in ("0.0.0.0", "::")
     authority = file.upstream.url.partition("://")[2].partition("/")[0]
     if authority in (own if is_local else {str(file.listen)}):
         message = "this is the address in listen, so the proxy would forward to itself"
-        yield document.fault(FLAGS["upstream"], message)
+        yield document.diagnostic(FLAGS["upstream"], message)

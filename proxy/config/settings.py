@@ -68,7 +68,7 @@ class Upstream(Section):
 class DatabaseSection(Section):
     url: DatabaseUrl = optional(
         "A `postgresql://` URL, which may name several hosts. If absent, an embedded Postgres "
-        "runs, private to this machine. Empty is a fault.",
+        "runs, private to this machine. An empty value is an error.",
         secret=True,
     )
     data_dir: Folder | None = setting(
@@ -86,7 +86,7 @@ class DatabaseSection(Section):
 
 class Limits(Section):
     request_body: Size = setting("10MiB", "The largest body of a guarded request.")
-    response_body: Size = setting("10MiB", "The largest answer that is stored for replay.")
+    response_body: Size = setting("10MiB", "The largest response that is stored for replay.")
     header: Size = setting("64KiB", "The largest header, on any request.")
     read_timeout: Period = setting("30s", "How long a caller has to send a guarded request.")
     in_flight: Annotated[int, integer(1, 10**9)] = setting(
@@ -98,8 +98,8 @@ class Limits(Section):
 class Encryption(Section):
     keys: Many[Annotated[bytes, parsed(_encryption_key, "key")]] = setting(
         [],
-        "Each is base64 of 32 bytes. The first seals stored answers and remembered values; "
-        "all of them open.",
+        "Each is base64 of 32 bytes. The first encrypts stored responses and remembered values; "
+        "any of them decrypts.",
         secret=True,
     )
 
@@ -124,7 +124,7 @@ class Service(Section):
     workers: Annotated[int, integer(1, 1024)] = setting(1, "How many processes serve callers.")
     watch: Boolean = setting(False, "Reload when the file changes, or one that it reads.")
     drain: Duration = setting("5m", "On SIGTERM, the longest that open attempts may take.")
-    upstream: Upstream = setting({}, "The backend that the proxy stands before.")
+    upstream: Upstream = setting({}, "The backend that the proxy forwards to.")
     database: DatabaseSection = setting({}, "The Postgres that holds the records.")
     admin: Admin = setting({}, "The second listener, for operators.")
     limits: Limits = setting({}, "Bounds on memory and time.")
@@ -139,4 +139,4 @@ class Settings(Service):
 
     rules: tuple[InstanceOf[Rule], ...]
     warnings: tuple[str, ...]
-    files: tuple[Path, ...]  # read by `${file:}` or as a `jwks_file`
+    files: tuple[Path, ...]  # Those read by `${file:}` or as a `jwks_file`.

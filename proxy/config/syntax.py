@@ -1,4 +1,4 @@
-"""A file becomes YAML nodes, or one fault that says why it cannot."""
+"""Parses a file into YAML nodes, or says in plain words why it is not valid YAML."""
 
 import codecs
 import re
@@ -9,13 +9,14 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
-from proxy.config.faults import ConfigError, Fault, Place
+from proxy.config.faults import ConfigError, Diagnostic, Place
 
+# Both are arbitrary, and far beyond any real configuration.
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 32
 TOO_DEEP = f"expected at most {MAX_DEPTH} levels of nesting"
 
-# The parser's own words quote the file, which may hold secrets.
+# The parser's messages quote the file, which may hold secrets, so quotations are removed.
 _QUOTATION = re.compile(r""" ?(?:'(?!<[a-z ]+>')[^' ][^']{2,}'|"[^"]{3,}")""")
 _HINTS = (
     (r"\t", "use spaces in place of tabs"),
@@ -24,20 +25,20 @@ _HINTS = (
     (r"[:-] +[*&!@%`]", "put a value that starts with * & ! @ % or ` in quotes"),
 )
 
-ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000]"  # to YAML, a letter like any other
+ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000]"  # YAML takes these for letters.
 _QUOTED_OR_COMMENT = re.compile(r""""[^"]*"|'[^']*'|(?:^|[ \t])#.*""")
-_MOST_LINES_NAMED = 5
+_MOST_LINES_NAMED = 5  # Enough to show a pattern.
 
 
-def refusal(path: Path, line: int, message: str) -> ConfigError:
-    return ConfigError([Fault(Place(str(path), line), (), message)])
+def file_error(path: Path, line: int, message: str) -> ConfigError:
+    return ConfigError([Diagnostic(Place(str(path), line), (), message)])
 
 
-def paste_damage(path: Path, content: bytes) -> list[Fault]:
-    """What a copy from a page or a chat leaves. The faults that it causes lie on other lines."""
+def paste_damage(path: Path, content: bytes) -> list[Diagnostic]:
+    """Finds code fences and odd spaces, which cause puzzling errors on other lines."""
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    faults = []
+    errors = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.lstrip().startswith(("```", "~~~")):
             message = "this line is a Markdown code fence, not YAML; remove it"
@@ -50,8 +51,8 @@ def paste_damage(path: Path, content: bytes) -> list[Fault]:
             )
         else:
             continue
-        faults.append(Fault(Place(str(path), number), (), message))
-    return faults[:_MOST_LINES_NAMED]
+        errors.append(Diagnostic(Place(str(path), number), (), message))
+    return errors[:_MOST_LINES_NAMED]
 
 
 def parse(path: Path, content: bytes) -> Node | None:
@@ -67,17 +68,17 @@ def parse(path: Path, content: bytes) -> Node | None:
     except ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         message = "expected text with no control characters; save the file as UTF-8"
-        raise refusal(path, line, message) from None
+        raise file_error(path, line, message) from None
     except MarkedYAMLError as error:
-        raise refusal(path, error.problem_mark.line + 1, _describe(error, content)) from None
+        raise file_error(path, error.problem_mark.line + 1, _describe(error, content)) from None
     except RecursionError:
-        raise refusal(path, yaml.reader.line + 1, TOO_DEEP) from None
+        raise file_error(path, yaml.reader.line + 1, TOO_DEEP) from None
     except (AssertionError, OverflowError, ValueError):
         message = "not valid YAML: a \\ escape or a %YAML version is out of range"
-        raise refusal(path, yaml.reader.line + 1, message) from None
+        raise file_error(path, yaml.reader.line + 1, message) from None
     if len(nodes) > 1:
         message = "expected one YAML document, but a second starts here; remove the --- above"
-        raise refusal(path, nodes[1].start_mark.line + 1, message)
+        raise file_error(path, nodes[1].start_mark.line + 1, message)
     return nodes[0] if nodes else None
 
 
@@ -87,13 +88,13 @@ def read(path: Path) -> bytes:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         message = f"cannot be read ({error.strerror}); give --config a readable YAML file"
-        raise refusal(path, 0, message) from None
+        raise file_error(path, 0, message) from None
     # A reload can meet a file that is being rewritten, and must not take it for one with no rules.
     if not content:
         message = "the file is empty; expected fields such as upstream.url, or no --config at all"
-        raise refusal(path, 0, message)
+        raise file_error(path, 0, message)
     if len(content) > MAX_FILE_BYTES:
-        raise refusal(path, 0, f"expected a file of at most {MAX_FILE_BYTES >> 20} MiB")
+        raise file_error(path, 0, f"expected a file of at most {MAX_FILE_BYTES >> 20} MiB")
     return content
 
 

@@ -1,12 +1,17 @@
-"""The parts that the schema is built from. A parser raises ValueError, saying what it expected."""
+"""The base of every configuration model, and the general kinds of value.
+
+A value arrives as the text that was typed. Its parser raises a ValueError of the form
+"expected X; a hint", and the loader puts what it found before the semicolon.
+"""
 
 import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +26,7 @@ from proxy.core.records import NEVER_S
 
 T = TypeVar("T")
 
+# Both are arbitrary. They keep sums of these values within what Postgres can store.
 MAX_DURATION_S = 100 * 365 * 86400
 MAX_SIZE = 1 << 40
 
@@ -33,8 +39,14 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class Section(BaseModel):
+    """A group of fields in the file. Unknown names are refused, so that a typo is noticed."""
+
     model_config = ConfigDict(
-        extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        hide_input_in_errors=True,
+        defer_build=True,  # Most models are only validated inside another, so need no validator.
     )
 
     @model_validator(mode="before")
@@ -85,7 +97,7 @@ def _scalar(
 
     schema = {"type": "string", **json_schema}
     if "pattern" in schema or "enum" in schema or "string" not in schema["type"]:
-        schema = {"anyOf": [schema, {"type": "string", "pattern": r"\$\{"}]}  # or a variable
+        schema = {"anyOf": [schema, {"type": "string", "pattern": r"\$\{"}]}  # Or a variable.
     return GetPydanticSchema(
         lambda _type, _handler: core_schema.with_info_plain_validator_function(validate),
         lambda _schema, _handler: {**schema, "x-kind": title},
@@ -109,15 +121,19 @@ def _or_its_item(schema: Any, handler: Any) -> dict[str, Any]:
     return {"anyOf": [array, array["items"]]}
 
 
+# A list, where a single value may be written without the brackets.
 Many = Annotated[
     tuple[T, ...],
     BeforeValidator(_listed),
     GetPydanticSchema(get_pydantic_json_schema=_or_its_item),
 ]
+ONE_OR_MORE = AfterValidator(at_least_one)
+# YAML reads a heading with nothing under it as null.
 BARE_HEADING_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 
 
 def chosen(text: str, choices: Iterable[str]) -> str:
+    """The choice that the text names, in any letter case."""
     by_folded = {choice.casefold(): choice for choice in choices}
     if (found := by_folded.get(text.strip().casefold())) is None:
         names = by_folded.values()
@@ -127,6 +143,11 @@ def chosen(text: str, choices: Iterable[str]) -> str:
 
 def choice(*choices: str) -> GetPydanticSchema:
     return parsed(lambda text: chosen(text, choices), one_of(choices), enum=list(choices))
+
+
+def choice_of(literal: Any) -> GetPydanticSchema:
+    """One of the values of a `Literal` type."""
+    return choice(*get_args(literal))
 
 
 def integer(least: int, most: int, title: str = "whole number") -> GetPydanticSchema:
@@ -235,8 +256,10 @@ WatchedFile = Annotated[Path | None, _scalar(_watched_file, "file", {})]
 
 
 class Text(str):
-    written: str  # as in the file, before variables were filled in
-    kind: str  # the type that YAML would give it: str, int, bool and so on
+    """A scalar from the file, with its variables filled in."""
+
+    written: str  # As in the file, before variables were filled in.
+    kind: str  # The type that YAML would give it: str, int, bool and so on.
 
     @classmethod
     def of(cls, value: str, written: str, kind: str = "str") -> Self:

@@ -1,28 +1,31 @@
-"""Letting a page on another origin read what the proxy answers by itself (the Fetch standard)."""
+"""The `cors` section of a rule, which lets a page on another origin read errors and replays.
+
+The backend adds CORS headers (the Fetch standard) to its own responses. It never sees the proxy's
+errors, and a replay has the headers that it gave the first request, so the proxy sets these itself.
+"""
 
 import re
 from dataclasses import replace
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import model_validator
 
-from proxy.fields.scalars import Boolean, Many, Section, at_least_one, parsed, setting
+from proxy.fields.scalars import ONE_OR_MORE, Boolean, Many, Section, parsed, setting
 from proxy.messages import Headers, Response, joined, tokens
 
 ANY_ORIGIN = "*"
 
 _EXPOSED = (b"Idempotent-Replayed", b"Retry-After", b"Age")
 _EXPOSE = b"access-control-expose-headers"
-# A stored answer has these for its first caller's origin.
+# A stored response has these for the origin of the first request.
 _REPLACED = {b"access-control-allow-origin", b"access-control-allow-credentials", _EXPOSE, b"vary"}
-
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it."""
+    """Spells an origin as a browser does in the `Origin` header."""
     if text.strip() == ANY_ORIGIN:
         return ANY_ORIGIN
     if not (found := _ORIGIN.fullmatch(text.strip().lower())):
@@ -35,9 +38,9 @@ def _origin(text: str) -> str:
 
 
 class Cors(Section):
-    origins: Annotated[
-        Many[Annotated[str, parsed(_origin, "origin")]], AfterValidator(at_least_one)
-    ] = setting(..., 'The pages that may read, such as `https://shop.example`; or `"*"` for all.')
+    origins: Annotated[Many[Annotated[str, parsed(_origin, "origin")]], ONE_OR_MORE] = setting(
+        ..., 'The pages that may read, such as `https://shop.example`; or `"*"` for all.'
+    )
     credentials: Boolean = setting(False, 'They may send cookies. Not with `"*"`.')
 
     @model_validator(mode="after")
@@ -52,6 +55,7 @@ class Cors(Section):
         return self
 
     def applied(self, response: Response, origin: str | None) -> Response:
+        """The response with the CORS headers that a request from this origin should get."""
         headers = [field for field in response.headers if field[0].lower() not in _REPLACED]
         headers.append((b"Vary", _extended(joined(response.headers, b"vary"), (b"Origin",))))
         allowed = ANY_ORIGIN if ANY_ORIGIN in self.origins else origin
@@ -65,7 +69,7 @@ class Cors(Section):
 
 
 def preflight(method: bytes, asked_headers: bytes) -> Response:
-    """The answer to a preflight, before `applied` says for which origin it holds."""
+    """The response to a preflight. `Cors.applied` must still add the allowed origin."""
     headers: Headers = [
         (b"Access-Control-Allow-Methods", method),
         (b"Vary", b"Access-Control-Request-Headers"),
@@ -76,7 +80,7 @@ def preflight(method: bytes, asked_headers: bytes) -> Response:
 
 
 def _extended(names: bytes, more: tuple[bytes, ...]) -> bytes:
+    """A header's list of names, with those of `more` that it lacks."""
     present = tokens(names)
-    return b", ".join(
-        filter(None, (names, *(each for each in more if each.lower() not in present)))
-    )
+    missing = [each for each in more if each.lower() not in present]
+    return b", ".join([names, *missing] if names else missing)

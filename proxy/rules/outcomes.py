@@ -1,11 +1,15 @@
-"""`outcomes`: matching an answer by its status, headers and body, for payments and probes alike."""
+"""The `outcomes` of a rule or a probe: what a response means, by its status, headers and body.
+
+Some backends report a declined payment with 200, or a completed one with 409. Each `Outcome`
+describes such a response, and says whether to store it, free the key or put the record in doubt.
+"""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
@@ -15,10 +19,10 @@ from proxy.bodies.replays import decoded
 from proxy.fields.network import HeaderName, each_name_once
 from proxy.fields.scalars import (
     BARE_HEADING_IS_EMPTY,
+    ONE_OR_MORE,
     Many,
     Section,
-    at_least_one,
-    choice,
+    choice_of,
     integer,
     optional,
     parsed,
@@ -49,29 +53,23 @@ def _not_a_wildcard(path: str) -> str:
 
 
 _Value = Annotated[str, parsed(str, "value", type=["string", "number", "boolean"])]
-_ONE_OR_MORE = AfterValidator(at_least_one)
+_HeaderValues = Annotated[Many[_Value], ONE_OR_MORE]
+_ExactPath = Annotated[MemberPath, AfterValidator(_not_a_wildcard)]
+_MemberValues = Annotated[Many[_Value | None], ONE_OR_MORE, BeforeValidator(_null_is_a_value)]
 
 
 class Outcome(Section):
-    status: Annotated[Statuses, _ONE_OR_MORE] = optional("The answer has one of these statuses.")
+    status: Annotated[Statuses, ONE_OR_MORE] = optional("The response has one of these statuses.")
     headers: Annotated[
-        dict[HeaderName, Annotated[Many[_Value], _ONE_OR_MORE]],
-        BARE_HEADING_IS_EMPTY,
-        AfterValidator(each_name_once),
+        dict[HeaderName, _HeaderValues], BARE_HEADING_IS_EMPTY, AfterValidator(each_name_once)
     ] = setting({}, "Each header has one of its values. A value may end in `*`.")
-    body: Annotated[
-        dict[
-            Annotated[MemberPath, AfterValidator(_not_a_wildcard)],
-            Annotated[Many[_Value | None], _ONE_OR_MORE, BeforeValidator(_null_is_a_value)],
-        ],
-        BARE_HEADING_IS_EMPTY,
-    ] = setting(
+    body: Annotated[dict[_ExactPath, _MemberValues], BARE_HEADING_IS_EMPTY] = setting(
         {},
         'Each JSON member, such as `errors.0.code`, has one of its values. `"*"` is any but null, '
         "false or empty; `null` also matches an absent one.",
     )
     text: Annotated[str | None, parsed(_text, "text")] = optional("The body holds this text.")
-    then: Annotated[Then, choice(*get_args(Then))] = setting(..., "What such an answer means.")
+    then: Annotated[Then, choice_of(Then)] = setting(..., "What such a response means.")
 
     @property
     def reads_body(self) -> bool:
@@ -96,7 +94,7 @@ AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
 def meaning_of(
     outcomes: Iterable[AnyOutcome], response: Response, max_bytes: int, *, is_whole: bool = True
 ) -> AnyOutcome | None:
-    """The first entry that matches; doubt if one might, but the body cannot be read to tell."""
+    """The first entry that matches. If an entry needs a body that cannot be read, it is a doubt."""
     content = _Content(response, max_bytes, is_whole)
     for outcome in outcomes:
         try:
@@ -124,13 +122,13 @@ class _Content:
 
     @cached_property
     def document(self) -> tuple[Any] | None:
-        """None if it is not JSON."""
+        """The parsed body, in a tuple so that JSON's null differs from None, which is not JSON."""
         plain = self.plain
         try:
             return (json.loads(plain, parse_int=Decimal, parse_float=Decimal),)
         except (RecursionError, InvalidOperation):
             raise Unreadable("its JSON is beyond the parser") from None
-        except UnicodeDecodeError:  # it may well be JSON, in a character set of its own
+        except UnicodeDecodeError:  # It may well be JSON in another character set.
             if plain.lstrip()[:1] in (b"{", b"["):
                 raise Unreadable("it is not UTF-8") from None
         except ValueError:
@@ -150,7 +148,9 @@ def _head_matches(outcome: Outcome, response: Response) -> bool:
 
 
 def _header_is(value: bytes, wanted: bytes) -> bool:
-    return bool(value) and value.startswith(wanted[:-1]) if wanted[-1:] == b"*" else value == wanted
+    if wanted.endswith(b"*"):
+        return bool(value) and value.startswith(wanted[:-1])
+    return value == wanted
 
 
 def _body_matches(outcome: Outcome, content: _Content) -> bool:

@@ -1,4 +1,9 @@
-"""Path patterns. They match generously, because a miss is an unguarded payment."""
+"""Path patterns, such as `/orders/{id}:capture` or `/v1/**`.
+
+They match generously, because a path that the backend accepts and the proxy misses is an unguarded
+payment. Letter case and empty segments do not count, and `readings` gives every way in which a
+backend might split a path that has odd characters.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -48,10 +53,10 @@ def _resolve_dots(segments: list[str]) -> list[str]:
     return [segment for segment in resolved if segment]
 
 
-class Frame(NamedTuple):
-    """A segment with text beside its names. Each name stands for one character or more."""
+class _MixedSegment(NamedTuple):
+    """A segment such as `{id}:capture`. Each name stands for one character or more."""
 
-    texts: tuple[str, ...]  # case-folded: before the first name, between them, after the last
+    texts: tuple[str, ...]  # Case-folded: before the first name, between names, after the last.
 
     def gaps(self, folded: str) -> list[tuple[int, int]] | None:
         """Where the names are, each but the last as short as can be. None if it does not match."""
@@ -72,24 +77,24 @@ class Frame(NamedTuple):
         gaps = self.gaps(segment.casefold()) or ()
         return [segment[unfolded[start] : unfolded[end]] for start, end in gaps]
 
-    def overlaps(self, other: "Frame") -> bool:
+    def overlaps(self, other: "_MixedSegment") -> bool:
         starts = sorted((self.texts[0], other.texts[0]), key=len)
         ends = sorted((self.texts[-1], other.texts[-1]), key=len)
         return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])
 
 
-_ANY_SEGMENT = Frame(("", ""))
-_ANY_TEXT = "A"  # no case-folded text has it, so only a name can match it
-_UNUSUAL_SEGMENT, _UNUSUAL_DEPTH = "~any~", 12
+_ANY_SEGMENT = _MixedSegment(("", ""))
+_ANY_TEXT = "A"  # No case-folded text has a capital, so only a name can match this.
+_UNUSUAL_SEGMENT, _UNUSUAL_DEPTH = "~any~", 12  # Arbitrary, and unlikely to be in any route.
 
 
 @dataclass(frozen=True, slots=True)
 class PathPattern:
     text: str
-    literals: tuple[str | None, ...]  # case-folded; None for a segment that has a name, or is `*`
-    names: tuple[tuple[str, int], ...]  # each `{name}` with its segment's position
-    open_ended: bool
-    frames: tuple[tuple[int, Frame], ...] = ()  # with their positions
+    literals: tuple[str | None, ...]  # Case-folded. None where there is a name or `*`.
+    names: tuple[tuple[str, int], ...]  # Each `{name}` with its segment's position.
+    open_ended: bool  # It ends in `**`.
+    mixed: tuple[tuple[int, _MixedSegment], ...] = ()  # With their positions.
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -111,7 +116,7 @@ class PathPattern:
 
     @classmethod
     def from_stored(cls, stored_shape: str, places: Iterable[tuple[str, str]] = ()) -> Self:
-        """A shape has no names, so `places` gives those that matter, each with its `place_of`."""
+        """Undoes `stored_shape`. That drops names, so `places` has each one's `place_of`."""
         segments, open_ended = _segments(stored_shape)
         texts = [each.split("*") for each in segments]
         names = {(at, nth): "" for at, each in enumerate(texts) for nth in range(len(each) - 1)}
@@ -130,15 +135,17 @@ class PathPattern:
         names: tuple[tuple[str, int], ...],
         open_ended: bool,
     ) -> Self:
-        """Each segment is the texts around its names."""
+        """Each of `segments` is given as the texts around its names."""
         folded = [
             tuple(unquote(each, errors="surrogateescape").casefold() for each in texts)
             for texts in segments
         ]
         literals = tuple(texts[0] if len(texts) == 1 else None for texts in folded)
-        framed = [(at, Frame(texts)) for at, texts in enumerate(folded) if len(texts) > 1]
-        frames = tuple(pair for pair in framed if pair[1] != _ANY_SEGMENT)
-        return cls(text, literals, names, open_ended, frames)
+        with_names = [
+            (at, _MixedSegment(texts)) for at, texts in enumerate(folded) if len(texts) > 1
+        ]
+        mixed = tuple(pair for pair in with_names if pair[1] != _ANY_SEGMENT)
+        return cls(text, literals, names, open_ended, mixed)
 
     @property
     def shape(self) -> str:
@@ -164,9 +171,9 @@ class PathPattern:
     def place_of(self, name: str) -> str:
         """Where a `{name}` stands. Two patterns read the same value from the same place."""
         position = dict(self.names).get(name)
-        for at, frame in self.frames:
+        for at, pattern in self.mixed:
             if at == position:
-                texts = (quote(each, "", errors="replace") for each in frame.texts)
+                texts = (quote(each, "", errors="replace") for each in pattern.texts)
                 return f"{at}.{self._names_at(at).index(name)}:{'*'.join(texts)}"
         return str(position)
 
@@ -178,13 +185,13 @@ class PathPattern:
         for literal, segment in zip(self.literals, folded, strict=False):
             if literal is not None and literal != segment:
                 return False
-        return all(frame.gaps(folded[at]) for at, frame in self.frames)
+        return all(pattern.gaps(folded[at]) for at, pattern in self.mixed)
 
     def values(self, segments: Sequence[str]) -> dict[str, str]:
         """Each name's value, in segments that match."""
         values = {name: segments[at] for name, at in self.names}
-        for at, frame in self.frames:
-            values.update(zip(self._names_at(at), frame.values(segments[at]), strict=False))
+        for at, pattern in self.mixed:
+            values.update(zip(self._names_at(at), pattern.values(segments[at]), strict=False))
         return values
 
     def covers(self, other: "PathPattern") -> bool:
@@ -202,9 +209,9 @@ class PathPattern:
         return all(map(_share_a_segment, self._texts(), other._texts()))
 
     def _texts(self) -> list[tuple[str, ...]]:
-        frames = dict(self.frames)
+        mixed = dict(self.mixed)
         return [
-            frames.get(at, _ANY_SEGMENT).texts if literal is None else (literal,)
+            mixed.get(at, _ANY_SEGMENT).texts if literal is None else (literal,)
             for at, literal in enumerate(self.literals)
         ]
 
@@ -213,7 +220,7 @@ class PathPattern:
 
 
 def _segments(text: str) -> tuple[list[str], bool]:
-    """Those before a final `**`, and whether there is one."""
+    """The segments before a final `**`, and whether there is one."""
     segments = [segment for segment in text.split("/") if segment]
     return (segments[:-1], True) if segments[-1:] == ["**"] else (segments, False)
 
@@ -233,5 +240,7 @@ def _share_a_segment(one: tuple[str, ...], another: tuple[str, ...]) -> bool:
     if len(more) == 1:
         return fewer == more
     return (
-        bool(Frame(more).gaps(fewer[0])) if len(fewer) == 1 else Frame(more).overlaps(Frame(fewer))
+        bool(_MixedSegment(more).gaps(fewer[0]))
+        if len(fewer) == 1
+        else _MixedSegment(more).overlaps(_MixedSegment(fewer))
     )

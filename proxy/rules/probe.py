@@ -1,4 +1,7 @@
-"""The `probe` section of a rule."""
+"""The `probe` section of a rule: how to ask whether a payment that is in doubt took effect.
+
+A probe is either an HTTP request or a SQL query. The code that runs it is in proxy/doubts.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +25,7 @@ from proxy.rules.outcomes import ProbeOutcome
 from proxy.rules.values import AS_TEMPLATE, MemberPath
 from proxy.templates import PLACEHOLDER
 
-_FOR_HTTP = ("method", "url", "path", "headers", "body", "borrow", "host", "pick")
+_HTTP_FIELDS = ("method", "url", "path", "headers", "body", "borrow", "host", "pick")
 
 
 def _sql(text: str) -> str:
@@ -56,7 +59,8 @@ class Probe(Section):
         "Asked in place of `path`, read-only, with placeholders bound as text. Each row is an item."
     )
     pick: MemberPath | None = setting(
-        None, "The part of a JSON answer that is the payment: `data.0`, or `data.*` for each item."
+        None,
+        "The part of a JSON response that is the payment: `data.0`, or `data.*` for each item.",
     )
     outcomes: Many[ProbeOutcome] = setting(
         [], "What each item means. With any, an item that matches none leaves the doubt."
@@ -73,7 +77,7 @@ class Probe(Section):
         True, "Free a key only if the probe has just found a payment that is known to be paid."
     )
     rate: Annotated[int, integer(1, 10**6)] | None = setting(
-        None, "The most questions in a second, for each worker."
+        None, "The most requests or queries in a second, for each worker."
     )
 
     @field_validator("path")
@@ -84,11 +88,11 @@ class Probe(Section):
         return path
 
     @model_validator(mode="after")
-    def _asks_in_one_way(self) -> Self:
+    def _is_either_http_or_sql(self) -> Self:
         if self.sql or self.database_url:
             if not (self.sql and self.database_url):
                 raise ValueError("expected database_url and sql together")
-            if unused := [name for name in _FOR_HTTP if name in self.model_fields_set]:
+            if unused := [name for name in _HTTP_FIELDS if name in self.model_fields_set]:
                 raise ValueError(f"expected no {one_of(unused)} beside sql")
         elif not (self.path or self.url):
             raise ValueError("path is missing; expected a path to ask, or database_url and sql")

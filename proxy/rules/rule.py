@@ -1,8 +1,14 @@
-"""The fields of a rule, as a file spells them. The descriptions become the reference page."""
+"""A rule: everything that says how requests on one route are guarded.
+
+Each field is declared once, here. `RuleFields` are those that may stand under `defaults` or on a
+route, and `RouteFields` adds those that only a route has. Their descriptions become
+docs/reference.md and config/schema.json. `Rule` is what the proxy applies: a route with its
+defaults filled in, and with cached properties for what requests would otherwise work out each time.
+"""
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator
 
@@ -17,7 +23,7 @@ from proxy.fields.scalars import (
     Section,
     Ttl,
     boolean_or,
-    choice,
+    choice_of,
     did_you_mean,
     integer,
     one_of,
@@ -51,19 +57,22 @@ from proxy.templates import names_in
 Mode = Literal["enforce", "shadow", "off"]
 ScopeRequired = bool | Literal["with_cookies"]
 
-_CREDENTIALS = [
+# Where a caller's credential usually is, when `authorize` and not the proxy knows which counts.
+_USUAL_CREDENTIALS = [
     Selector("header", name) for name in ("authorization", "x-api-key", "api-key", "cookie")
 ]
-_ON_EVERY_REQUEST = Selector("header", "x-request-id")  # Gateways add it.
+_REQUEST_ID = Selector("header", "x-request-id")  # Gateways add it to every request.
 
-_Format = Annotated[KeyFormat, choice(*get_args(KeyFormat))]
-_Spelling = Annotated[KeySpelling, choice(*get_args(KeySpelling))]
-_Unique = Annotated[UniqueKeys, choice(*get_args(UniqueKeys))]
+_Format = Annotated[KeyFormat, choice_of(KeyFormat)]
+_Spelling = Annotated[KeySpelling, choice_of(KeySpelling)]
+_Unique = Annotated[UniqueKeys, choice_of(UniqueKeys)]
 _ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
 _AS_IN_THE_RULE = "In place of the rule's own."
 
 
 class LookUpFields(Section):
+    """The fields that make up a key scheme, as `also_look_up` can override them."""
+
     key: KeySelectors = optional(_AS_IN_THE_RULE)
     scope: Many[AnySelector] = optional(_AS_IN_THE_RULE)
     namespace: Many[AnySelector] = optional(_AS_IN_THE_RULE)
@@ -73,12 +82,14 @@ class LookUpFields(Section):
 
 
 class RuleFields(Section):
-    mode: Annotated[Mode, choice(*get_args(Mode))] = setting(
+    mode: Annotated[Mode, choice_of(Mode)] = setting(
         "enforce",
         "`shadow` forwards everything and counts what `enforce` would have done. "
         "`off` lets requests stream through.",
     )
     methods: Methods = setting(["POST"], "The methods that the route matches.")
+
+    # How a request's record is found.
     key: KeySelectors = setting(
         ["header:Idempotency-Key", "header:X-Idempotency-Key"],
         "Where the key may be. A request with two different keys is refused.",
@@ -110,7 +121,9 @@ class RuleFields(Section):
         None,
         "A further key scheme to look requests up under. Earlier ones are always looked up.",
     )
-    compare: Annotated[Compare, choice(*get_args(Compare))] = setting(
+
+    # What makes a retry the same request, and how long things may take.
+    compare: Annotated[Compare, choice_of(Compare)] = setting(
         "canonical",
         "How a retry's body is compared with the first: by meaning (JSON, forms and multipart), "
         "by bytes, or not at all.",
@@ -118,32 +131,36 @@ class RuleFields(Section):
     ignore: Many[MemberPath] = setting(
         [], "Body fields that a `canonical` comparison leaves out, such as `meta.sent_at`."
     )
-    ttl: Ttl = setting("24h", "How long an answer is replayed. After that, its key is free again.")
-    wait: Duration = setting("0s", "How long a duplicate waits for a running attempt's answer.")
+    ttl: Ttl = setting("24h", "How long a response is replayed. After that, its key is free again.")
+    wait: Duration = setting("0s", "How long a duplicate waits for a running attempt to end.")
     timeout: Period = setting("30s", "When the caller gets `upstream_timeout`.")
     deadline: Period = setting(
         "5m",
-        "When the proxy stops listening for a late answer, and the record goes into doubt. "
+        "When the proxy stops listening for a late response, and the record goes into doubt. "
         "Counted, like `timeout`, from the start of the attempt; it may be the shorter.",
     )
+
+    # What the backend's response means.
     store_statuses: Statuses = setting(
         ["2xx", 302, 303],
-        "Answers that are stored and replayed. One in neither list frees the key.",
+        "Responses that are stored and replayed. One in neither list frees the key.",
     )
     doubt_statuses: DoubtStatuses = setting(
         ["server_errors"],
-        "Answers that leave the outcome unknown; this list wins. `server_errors` is every 5xx but "
-        "501, a 503 with `Retry-After`, and those in `store_statuses`.",
+        "Responses that leave the outcome unknown; this list wins. `server_errors` is every 5xx "
+        "but 501, a 503 with `Retry-After`, and those in `store_statuses`.",
     )
     outcomes: Many[Outcome] = setting(
-        [], "What an answer means. The first match wins; with none, the status lists decide."
+        [], "What a response means. The first match wins; with none, the status lists decide."
     )
-    on_doubt: Annotated[OnDoubt, choice(*get_args(OnDoubt))] = setting(
+    on_doubt: Annotated[OnDoubt, choice_of(OnDoubt)] = setting(
         "hold",
         "`hold` keeps the key until a probe or an operator settles it. `retry` forwards a retry, "
         "for a backend that deduplicates. `expire` frees the key after `ttl`, for a route that "
         "moves no money.",
     )
+
+    # How replays and the proxy's own errors look.
     replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
         {}, "Members to set in a replayed JSON object. The rest stays exact."
     )
@@ -157,8 +174,10 @@ class RuleFields(Section):
     )
     cors: Cors | None = setting(None, "Lets pages on other origins read errors and replays.")
     ask_unencoded: Boolean = setting(
-        True, "Ask the backend for an uncompressed answer. If false, `Accept-Encoding` is kept."
+        True, "Ask for an uncompressed response. If false, `Accept-Encoding` is kept."
     )
+
+    # How a doubt is settled, and who vouches for the caller.
     remember: Annotated[dict[RememberedName, StoredSelector], BARE_HEADING_IS_EMPTY] = setting(
         {}, "Values kept with the record, for operators and for `probe`."
     )
@@ -195,8 +214,8 @@ class Rule(RouteFields):
     """A route with every field resolved from the layers of the file, ready to apply."""
 
     name: str = ""
-    is_fallback: bool = False  # the route `unmatched`
-    place: str = ""  # the file and line of the route, for messages
+    is_fallback: bool = False  # It is the rule for requests that match no route.
+    place: str = ""  # The file and line of the route, for messages.
 
     # Rules are keys in caches and tables, where comparing every field would be slow.
     __hash__ = object.__hash__
@@ -205,21 +224,23 @@ class Rule(RouteFields):
         return self is other
 
     def with_changes(self, **changes: Any) -> Self:
-        """Unlike `model_copy`, this does not carry the cached properties over."""
+        """A changed copy. Unlike `model_copy`, it does not carry the cached properties over."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return self.model_construct(**fields | changes)
 
     @cached_property
     def policy(self) -> RecordPolicy:
+        """The fields that are stored with each record, so that a reload does not alter them."""
         return RecordPolicy(self.compare, self.ignore, self.ttl, self.deadline, self.on_doubt)
 
     @cached_property
     def key_scheme(self) -> KeyScheme:
+        """How a request's key and caller are turned into a record's id."""
         return KeyScheme(**{name: getattr(self, name) for name in LookUpFields.model_fields})
 
     @cached_property
     def schemes(self) -> tuple[KeyScheme, ...]:
-        """Its own, and that of `also_look_up` if this leads anywhere else."""
+        """Its own key scheme, and that of `also_look_up` if it would find other records."""
         own, fields = self.key_scheme, self.also_look_up
         if fields is None:
             return (own,)
@@ -231,10 +252,12 @@ class Rule(RouteFields):
 
     @cached_property
     def stored_schemes(self) -> tuple[str, ...]:
+        """Each of `schemes` as the text that the database keeps."""
         return tuple(each.stored(self.path) for each in self.schemes)
 
     @cached_property
     def scheme_marks(self) -> tuple[str, ...]:
+        """A short digest of each of `stored_schemes`."""
         return tuple(map(mark_of, self.stored_schemes))
 
     @cached_property
@@ -252,28 +275,31 @@ class Rule(RouteFields):
 
     @cached_property
     def scope_selectors(self) -> frozenset[Selector]:
-        """All that divides records, under either keying."""
+        """Every `scope` and `namespace` selector, of all its key schemes."""
         return frozenset(each for scheme in self.schemes for each in scheme.scope_parts.values())
 
     @cached_property
     def body_fields(self) -> tuple[str, ...]:
+        """The paths that must be read from a request's body."""
         return tuple(each.name for each in self._selectors if each.source == "body")
 
     @cached_property
     def vouched_selectors(self) -> tuple[Selector, ...]:
+        """The selectors that read a verified token, or the response of `authorize`."""
         return tuple(each for each in self._selectors if each.source in VOUCHED)
 
     @cached_property
     def tenant_selectors(self) -> tuple[Selector, ...]:
-        """What tells callers apart by the head alone, before anything is read or verified."""
+        """Tells callers apart for admission, before the body is read or a token is verified."""
         scope = self.key_scheme.scope
         in_head = [each for each in scope if each.source not in ("body", *VOUCHED)]
         if any(each.source in VOUCHED for each in scope):
-            in_head += [self.jwt.source] if self.jwt else _CREDENTIALS
+            in_head += [self.jwt.source] if self.jwt else _USUAL_CREDENTIALS
         return tuple(in_head)
 
     @cached_property
     def remembered_from(self) -> dict[str, str]:
+        """Where each remembered value comes from, as the text that is stored with it."""
         return {name: spelled(each, self.path) for name, each in self.remember.items()}
 
     @cached_property
@@ -282,7 +308,5 @@ class Rule(RouteFields):
 
 
 def fallback_keys(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
-    """Those that `unmatched` may read: it must not guard a request that merely has an id."""
-    return tuple(
-        each for each in selectors if each.source == "header" and each != _ON_EVERY_REQUEST
-    )
+    """The key selectors for unmatched requests. Having an id is no request to be guarded."""
+    return tuple(each for each in selectors if each.source == "header" and each != _REQUEST_ID)

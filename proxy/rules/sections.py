@@ -1,6 +1,6 @@
-"""The sections of a rule that say who is calling, and how the proxy's own answers look to them.
+"""The small sections of a rule: `errors`, `authorize` and `jwt`.
 
-The `jwt` section, of a rule and of the admin listener.
+The admin listener's single sign-on extends `Jwt`. The code that verifies a token is in `tokens`.
 """
 
 import re
@@ -26,7 +26,7 @@ from proxy.rules.values import AnySelector
 
 class ErrorStyle(Section):
     status: Annotated[int, integer(400, 599, "status")] | None = setting(
-        None, "The status to answer with, from 400 to 599."
+        None, "The status to respond with, from 400 to 599."
     )
     code: Label | None = setting(None, "The body's `code` and `error.code`.")
     type: Label | None = setting(None, "The body's `error.type`.")
@@ -52,7 +52,7 @@ def _secret(text: str) -> str:
     return str(text)
 
 
-def _in_the_head(selector: Selector) -> Selector:
+def _header_or_cookie(selector: Selector) -> Selector:
     if selector.source not in ("header", "cookie"):
         raise ValueError("expected header:NAME or cookie:NAME")
     return selector
@@ -66,7 +66,7 @@ class Jwt(Section):
     )
     issuer: OptionalLabel = optional("The `iss` that a token must have.")
     audience: Many[Label] = setting([], "A token's `aud` must have one of these.")
-    source: Annotated[AnySelector, AfterValidator(_in_the_head)] = setting(
+    source: Annotated[AnySelector, AfterValidator(_header_or_cookie)] = setting(
         "header:Authorization",
         "The header or cookie that holds the token. `Bearer ` is dropped.",
         spelled="from",

@@ -1,8 +1,9 @@
-"""Reading a claim by its path. A name may itself hold dots: `https://shop.example/org.id`.
+"""Verifying JSON Web Tokens, for `jwt:` selectors and for the admin listener's single sign-on.
 
-An issuer's keys: read from a URL, a file or a secret, and kept fresh.
-
-From a request's headers to the claims of its token, if that token is good.
+`Verifier` goes from a request's headers to the claims of its token. Checking a signature is slow,
+so it caches each verified token until that issuer's keys change. A `KeySet` holds one issuer's
+keys, from a URL, a file or a shared secret. It reads them again every few minutes, and sooner when
+a token is signed by a key that it does not have.
 """
 
 import asyncio
@@ -29,9 +30,31 @@ from proxy.rules.selectors import Sources
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 
+# These are all arbitrary.
+REFRESH_S = 300  # A key that the issuer withdraws is accepted for at most this long.
+PAUSE_S = 10  # The least time between readings, so that forged tokens cannot flood the issuer.
+PAUSE_WITH_NO_KEYS_S = 2  # Shorter, because every payment is refused meanwhile.
+MAX_KEYS = 1000
+MAX_BYTES = 1024 * 1024  # Of a key set.
+CACHED_BYTES = 4 * 1024 * 1024  # Of tokens. Their claims take a few times as much.
+_MOST_KEYS_TRIED = 8  # For a token that does not name its key.
+_EARLY_S = 5  # An issuer's clock may be ahead, and a token is used as soon as it is made.
+
+# This warning would break into the log's lines. `doctor` reports short keys instead.
+warnings.filterwarnings("ignore", category=jwt.warnings.InsecureKeyLengthWarning)
+
+_ACCEPT = [(b"Accept", b"application/json"), (b"User-Agent", b"idempotency-proxy")]
+_PRIVATE_MEMBERS = ("d", "p", "q", "dp", "dq", "qi", "oth")
+
+Keys = tuple[PyJWK, ...]
+
 
 def claim(claims: Any, path: str) -> Any:
-    """None if there is no such claim. At each level, the longest name that is there counts."""
+    """The claim at a path, or None.
+
+    A name may itself hold dots, as in `https://shop.example/org.id`, so at each level the longest
+    name that is present counts.
+    """
     name = path
     while isinstance(claims, Mapping) and name not in claims and "." in name:
         name = name.rpartition(".")[0]
@@ -42,40 +65,28 @@ def claim(claims: Any, path: str) -> Any:
 
 
 def claim_texts(claims: Any, path: str) -> list[str]:
-    """A claim as a selector's value. An object or a list is none."""
+    """A claim as a selector's value. An object or a list gives no value."""
     return texts_at([claim(claims, path)], "0")
 
 
-REFRESH_S = 300
-PAUSE_S = 10  # between readings, however many strangers' tokens come
-PAUSE_WITH_NO_KEYS_S = 2  # every payment is refused meanwhile
-MAX_KEYS = 1000
-MAX_BYTES = 1024 * 1024
-
-_ACCEPT = [(b"Accept", b"application/json"), (b"User-Agent", b"idempotency-proxy")]
-_PRIVATE_MEMBERS = ("d", "p", "q", "dp", "dq", "qi", "oth")
-
-Keys = tuple[PyJWK, ...]
-
-
 class KeySet:
-    """The keys at hand. They outlast an outage of their source."""
+    """One issuer's keys. If their source fails, the last ones that were read stay in use."""
 
     def __init__(self, check: Jwt, fetch: Fetch, clock: Callable[[], float]) -> None:
         self._check, self._fetch, self._clock = check, fetch, clock
-        self.keys: Keys = ()  # the same object for as long as the source says the same
+        self.keys: Keys = ()  # It stays the same object until the source changes.
         self._listed: list[Any] | None = None
         self._read_at: float | None = None
         self._reading: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def refresh(self) -> None:
-        """Reads the source, unless that was just done. Callers at one time share a reading."""
+        """Reads the source, unless that was just done. Concurrent calls share one reading."""
         pause_s = PAUSE_S if self.keys else PAUSE_WITH_NO_KEYS_S
         if self._read_at is None or not 0 <= self._clock() - self._read_at < pause_s:
             self._begin_reading()
         if self._reading:
-            await asyncio.wait([self._reading])  # a caller who leaves does not cancel it
+            await asyncio.wait([self._reading])  # A caller who hangs up does not cancel it.
 
     def close(self) -> None:
         for pending in (self._timer, self._reading):
@@ -93,7 +104,7 @@ class KeySet:
                 self.keys = await asyncio.to_thread(usable_keys, listed, self._check)
                 self._listed = listed
             cause = None if self.keys else "it has no key that can verify a signature"
-        except Exception as error:  # whatever it was, there must be a next reading
+        except Exception as error:  # Whatever failed, the next reading must still be scheduled.
             cause = str(error) if isinstance(error, NoResponse) else describe(error)
         self._read_at, self._reading = self._clock(), None
         if self._timer:
@@ -106,17 +117,17 @@ class KeySet:
 
 
 async def read_listed(check: Jwt, fetch: Fetch) -> list[Any]:
-    """The set's `keys`, usable or not. Raises Unanswered."""
+    """The set's `keys`, usable or not. Raises NoResponse."""
     if check.secret is not None:
         secret = check.secret.encode(errors="surrogateescape")
         return [{"kty": "oct", "alg": "HS256", "k": base64url_encode(secret).decode()}]
     if check.jwks_file is not None:
         content = await asyncio.to_thread(_content_of, check.jwks_file)
     else:
-        question = OutboundRequest(
+        request = OutboundRequest(
             "GET", "", _ACCEPT, url=check.jwks_url, max_answer_bytes=MAX_BYTES
         )
-        response = await fetch(question)
+        response = await fetch(request)
         if response.status != 200:
             raise NoResponse(f"it answered {response.status}")
         content = response.body
@@ -134,7 +145,7 @@ def usable_keys(listed: list[Any], check: Jwt) -> Keys:
 
 def _parsed(listed: list[Any]) -> Iterator[PyJWK]:
     for each in listed:
-        with suppress(Exception):  # a key of an odd kind must not cost us the others
+        with suppress(Exception):  # One unsupported key must not make the others unusable.
             if each.get("use", "sig") == "sig" and "verify" in each.get("key_ops", ["verify"]):
                 yield PyJWK({name: each[name] for name in each if name not in _PRIVATE_MEMBERS})
 
@@ -150,31 +161,23 @@ def _content_of(path: Path) -> bytes:
     return content
 
 
-CACHED_BYTES = 4 * 1024 * 1024  # of tokens; their claims take a few times as much
-_MOST_KEYS_TRIED = 8  # for a token that names none
-_EARLY_S = 5  # an issuer's clock may be ahead, and a token is used as soon as it is made
-
-# It would break into the log's lines. `doctor` says it instead.
-warnings.filterwarnings("ignore", category=jwt.warnings.InsecureKeyLengthWarning)
-
-
 class _Verified(NamedTuple):
     claims: Mapping[str, Any]
     expires_at: float
     key_set: KeySet
-    keys: Keys  # as they were then
+    keys: Keys  # The set's keys at the time of verifying.
 
 
 class Verifier:
     def __init__(self, fetch: Fetch, clock: Callable[[], float] = time.time) -> None:
         self._fetch, self._clock = fetch, clock
-        self._key_sets: dict[Jwt, KeySet] = {}  # by source
+        self._key_sets: dict[Jwt, KeySet] = {}  # By `_source_of`.
         self._verified: OrderedDict[tuple[Jwt, str], _Verified] = OrderedDict()
         self._cached_bytes = 0
         self._logged: set[str] = set()
 
     def apply(self, checks: Iterable[Jwt]) -> None:
-        """After a reload: files are read again, and sources that are not named are let go."""
+        """After a reload: files are read again, and URLs that no rule names are forgotten."""
         kept = {_source_of(check) for check in checks if check.jwks_url}
         for source in self._key_sets.keys() - kept:
             self._key_sets.pop(source).close()
@@ -183,9 +186,9 @@ class Verifier:
         self._logged.clear()
 
     async def claims(self, check: Jwt, headers: MultiMapping[str]) -> Mapping[str, Any]:
-        """Raises Problem: `token_invalid`, or `authorizer_unavailable` with no keys at hand."""
-        tokens = {_bare(value) for value in Sources(headers, "", {}).values(check.source)}
-        if len(tokens) != 1:  # of two, the backend might believe the other
+        """Raises Problem: `token_invalid`, or `authorizer_unavailable` if there are no keys."""
+        tokens = {_without_bearer(value) for value in Sources(headers, "", {}).values(check.source)}
+        if len(tokens) != 1:  # Given two, the backend might believe the other one.
             raise self.refusal(f"{'two tokens' if tokens else 'no token'} in {check.source}")
         token = tokens.pop()
         known = self._verified.get((check, token))
@@ -209,7 +212,7 @@ class Verifier:
             keys = key_set.keys
             if (claims := _decode(check, token, head, keys)) is None:
                 await key_set.refresh()
-                while key_set is not self._key_set_of(check):  # a reload came between
+                while key_set is not self._key_set_of(check):  # A reload replaced it meanwhile.
                     key_set = self._key_set_of(check)
                     await key_set.refresh()
                 if not key_set.keys:
@@ -240,11 +243,12 @@ class Verifier:
 
 
 def _source_of(check: Jwt) -> Jwt:
+    """Only the fields that say where the keys are, so that rules can share a key set."""
     return check.model_copy(update={"issuer": None, "audience": (), "source": None})
 
 
-def _bare(value: str) -> str:
-    value = value.strip('"')  # a cookie with a space in it is quoted
+def _without_bearer(value: str) -> str:
+    value = value.strip('"')  # A cookie with a space in it is quoted.
     return value[7:].lstrip() if value[:7].lower() == "bearer " else value
 
 

@@ -1,4 +1,4 @@
-"""The kinds of value in a rule: paths, selectors, statuses and JSON."""
+"""The kinds of value in a rule: paths, selectors, statuses and JSON, each with its parser."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator
 
 from proxy.fields.scalars import (
+    ONE_OR_MORE,
     Many,
     Text,
-    at_least_one,
     chosen,
     did_you_mean,
     from_variable,
@@ -28,7 +28,7 @@ T = TypeVar("T")
 BUILT_IN_PLACEHOLDERS = ("key", "attempt")
 SERVER_ERRORS = "server_errors"
 
-# Closed, because a misspelt method would leave its route unguarded.
+# Only known methods are accepted, because a misspelt one would leave its route unguarded.
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS")
 _RARE_METHODS = {"COPY", "LINK", "LOCK", "MERGE", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "PURGE"}
 _RARE_METHODS |= {"QUERY", "REPORT", "SEARCH", "TRACE", "UNLINK", "UNLOCK"}
@@ -66,8 +66,8 @@ class StatusSet(frozenset[int]):
         return texts + [SERVER_ERRORS] * self.has_server_errors
 
 
-def _unquoting(parse: Callable[[str], T], text: str, expected: str) -> T:
-    """For a parser whose message quotes its input, which a variable's value must never be."""
+def _parse_without_quoting(parse: Callable[[str], T], text: str, expected: str) -> T:
+    """Calls a parser whose errors quote the input, and hides them if it came from a variable."""
     try:
         return parse(text)
     except ValueError:
@@ -77,7 +77,7 @@ def _unquoting(parse: Callable[[str], T], text: str, expected: str) -> T:
 
 
 def _pattern(text: str) -> PathPattern:
-    _unquoting(PathPattern.parse, text, "a path pattern such as /payment/{id}/refund")
+    _parse_without_quoting(PathPattern.parse, text, "a path pattern such as /payment/{id}/refund")
     if not text.isprintable():
         raise ValueError("expected a path with no invisible characters")
     # As plain text these would match nothing, and leave the route unguarded.
@@ -102,7 +102,9 @@ def _selector(text: str) -> Selector:
     source, colon, _ = text.partition(":")
     if colon and source.strip().lower() not in SOURCES:
         chosen(f"{source}:", [f"{each}:" for each in SOURCES])
-    selector = _unquoting(Selector.parse, text, "a selector such as header:Idempotency-Key")
+    selector = _parse_without_quoting(
+        Selector.parse, text, "a selector such as header:Idempotency-Key"
+    )
     if selector.source == "body" and selector.name.startswith("$."):
         raise ValueError("expected member names with no $. before them, as in body:order.id")
     return selector
@@ -169,6 +171,7 @@ def _error_code(text: str) -> str:
 
 
 def _json_value(value: Any) -> Any:
+    """Gives each scalar the type that it has in YAML, since the loader keeps them all as text."""
     if isinstance(value, dict):
         return {name: _json_value(member) for name, member in value.items()}
     if isinstance(value, list):
@@ -186,17 +189,13 @@ def _json_value(value: Any) -> Any:
     raise ValueError("expected JSON values, but a number here has no exact JSON form; quote it")
 
 
-def _quoted_placeholders(value: Any) -> Any:
-    """To YAML, a bare {name} is a mapping with one empty member."""
-    if isinstance(value, dict) and list(value.values()) == [None]:
-        raise ValueError('expected quotes around a placeholder, as in "{name}"')
-    return _json_template(value)
-
-
 def _json_template(value: Any) -> Any:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
-            _quoted_placeholders(each)
+            # To YAML, a bare {name} is a mapping with one empty member.
+            if isinstance(each, dict) and list(each.values()) == [None]:
+                raise ValueError('expected quotes around a placeholder, as in "{name}"')
+            _json_template(each)
     return value
 
 
@@ -207,9 +206,7 @@ RoutePath = Annotated[PathPattern, parsed(_pattern, "path pattern")]
 LookupPath = Annotated[PathPattern, parsed(_lookup, "path pattern")]
 AnySelector = Annotated[Selector, parsed(_selector, "selector")]
 StoredSelector = Annotated[Selector, parsed(_stored_selector, "selector")]
-KeySelectors = Annotated[
-    Many[Annotated[Selector, parsed(_key_selector, "selector")]], AfterValidator(at_least_one)
-]
+KeySelectors = Annotated[Many[Annotated[Selector, parsed(_key_selector, "selector")]], ONE_OR_MORE]
 _Method = Annotated[str, parsed(_method, "method", examples=list(_METHODS))]
 _STATUS_TYPES = ["integer", "string"]
 _Status = Annotated[range, parsed(_statuses, "status or class", type=_STATUS_TYPES)]
@@ -219,7 +216,7 @@ if TYPE_CHECKING:  # These are written as lists and kept as sets, which mypy can
     Statuses = StatusSet
     DoubtStatuses = StatusSet
 else:
-    Methods = Annotated[Many[_Method], AfterValidator(at_least_one), AfterValidator(frozenset)]
+    Methods = Annotated[Many[_Method], ONE_OR_MORE, AfterValidator(frozenset)]
     Statuses = Annotated[Many[_Status], AfterValidator(StatusSet.of)]
     DoubtStatuses = Annotated[Many[_DoubtStatus], AfterValidator(StatusSet.of)]
 MemberPath = Annotated[str, parsed(_member_path, "member path", type=["string", "integer"])]

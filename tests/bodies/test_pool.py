@@ -160,7 +160,11 @@ async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(i
     rule, headers = settings.rules[0], CIMultiDict({"Content-Length": str(len(content))})
     caller = IncomingRequest(
         SimpleNamespace(method="POST", path="/p", headers=headers),
-        SimpleNamespace(requests=SimpleNamespace(whole_body=content, body=EMPTY_PAYLOAD)),
+        SimpleNamespace(
+            requests=SimpleNamespace(
+                whole_body=content, body=EMPTY_PAYLOAD, declared_length=len(content)
+            )
+        ),
         may_stream=True,
     )
     intake = Intake(inspector, None, Client("http://127.0.0.1"), settings.limits)

@@ -149,12 +149,13 @@ def test_some_files_must_let_unmatched_pass(loaded, refused, text):
 def test_looking_up_the_same_records_is_nothing(loaded):
     for other in ("{scope: [header:B, header:A]}", "null"):
         text = f"defaults: {{scope: [header:A, header:B], also_look_up: {other}}}"
-        assert loaded(text).rules[0].also_look_up is None
+        rule = loaded(text).rules[0]
+        assert rule.schemes == (rule.key_scheme,)
 
 
 def test_also_look_up_takes_the_rules_fields_that_it_does_not_set(loaded):
     text = "defaults: {also_look_up: {scope: [], key: [body:k, header:K]}}\n"
-    pay, unmatched = (rule.also_look_up for rule in loaded(text + PAY).rules)
+    pay, unmatched = (rule.schemes[1] for rule in loaded(text + PAY).rules)
     assert (pay.scope, pay.unique_keys, spelled(pay.key)) == ((), "uuids", ["body:k", "header:k"])
     assert spelled(unmatched.key) == ["header:k"]
 

@@ -24,7 +24,7 @@ INVALID, UNAVAILABLE = "token_invalid", "authorizer_unavailable"
 SECRET = "s" * 32
 
 
-class Desk:
+class Issuer:
     def __init__(self, backend, fetch):
         self.backend, self.ahead_s = backend, 0
         self.verifier = Verifier(fetch, lambda: time.time() + self.ahead_s)
@@ -49,12 +49,12 @@ class Desk:
 
 
 @pytest.fixture
-async def desk(backend):
-    questions = OutboundClient()
-    desk = Desk(backend, questions.fetch)
-    yield desk
-    desk.verifier.apply([])
-    questions.close()
+async def issuer(backend):
+    client = OutboundClient()
+    issuer = Issuer(backend, client.fetch)
+    yield issuer
+    issuer.verifier.apply([])
+    client.close()
 
 
 def b64(data):
@@ -65,8 +65,8 @@ def unsigned(head):
     return f"{b64(json.dumps(head).encode())}.{b64(json.dumps({'sub': 'shop-a'}).encode())}"
 
 
-async def test_tokens_as_issuers_make_them_and_clients_send_them(desk):
-    desk.publish("one", "two", "three", "four")
+async def test_tokens_as_issuers_make_them_and_clients_send_them(issuer):
+    issuer.publish("one", "two", "three", "four")
     now, good = time.time(), token()
     for each in (
         token("two"),
@@ -76,18 +76,18 @@ async def test_tokens_as_issuers_make_them_and_clients_send_them(desk):
         f"Bearer {good}",
         f"bearer  {good}",
     ):
-        assert await desk.who(each) == "shop-a"
-    assert await desk.who(token(sub=7)) == 7
-    assert await desk.who(good, f"Bearer {good}") == "shop-a"
+        assert await issuer.who(each) == "shop-a"
+    assert await issuer.who(token(sub=7)) == 7
+    assert await issuer.who(good, f"Bearer {good}") == "shop-a"
     strict = {"issuer": "https://id", "audience": ("a", "b")}
-    assert await desk.who(token(iss="https://id", aud=["b", "c"]), **strict) == "shop-a"
+    assert await issuer.who(token(iss="https://id", aud=["b", "c"]), **strict) == "shop-a"
     cookie = {"header": "Cookie", "source": Selector("cookie", "jwt")}
-    assert await desk.who(f'a=1; jwt="Bearer {good}"', **cookie) == "shop-a"
-    assert await desk.who(f"jwt={good}; jwt={token(sub='b')}", **cookie) == INVALID
-    assert desk.fetches == 1
+    assert await issuer.who(f'a=1; jwt="Bearer {good}"', **cookie) == "shop-a"
+    assert await issuer.who(f"jwt={good}; jwt={token(sub='b')}", **cookie) == INVALID
+    assert issuer.fetches == 1
 
 
-async def test_bad_tokens_are_invalid(desk):
+async def test_bad_tokens_are_invalid(issuer):
     now, good = time.time(), token()
     public = (
         KEYS["one"][1].public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
@@ -111,57 +111,57 @@ async def test_bad_tokens_are_invalid(desk):
         "Bearer \udcff.é.",
         "",
     ):
-        assert await desk.who(bad) == INVALID, bad
-    assert await desk.who() == await desk.who(good, token(sub="b")) == INVALID
-    assert await desk.who(good) == "shop-a"
+        assert await issuer.who(bad) == INVALID, bad
+    assert await issuer.who() == await issuer.who(good, token(sub="b")) == INVALID
+    assert await issuer.who(good) == "shop-a"
     for stricter in ({"issuer": "https://id"}, {"audience": ("payments",)}):
-        assert await desk.who(good, **stricter) == INVALID  # although it is in the cache
-        assert await desk.who(token(iss="https", aud="pay"), **stricter) == INVALID
+        assert await issuer.who(good, **stricter) == INVALID  # although it is in the cache
+        assert await issuer.who(token(iss="https", aud="pay"), **stricter) == INVALID
 
 
-async def test_a_cached_token_ends_with_its_time_or_its_key(desk, monkeypatch):
+async def test_a_cached_token_ends_with_its_time_or_its_key(issuer, monkeypatch):
     monkeypatch.setattr(tokens, "REFRESH_S", 0.01)
     brief, long = token(exp=time.time() + 600), token()
-    assert await desk.who(brief) == await desk.who(long) == "shop-a"
-    desk.ahead_s = 601
-    assert (await desk.who(brief), await desk.who(long)) == (INVALID, "shop-a")
+    assert await issuer.who(brief) == await issuer.who(long) == "shop-a"
+    issuer.ahead_s = 601
+    assert (await issuer.who(brief), await issuer.who(long)) == (INVALID, "shop-a")
 
     gate = Gate()
-    desk.backend.on("/keys", gate)
+    issuer.backend.on("/keys", gate)
     await gate.reached()  # with no request to cause it
-    assert await desk.who(token(sub="meanwhile")) == "meanwhile"
-    desk.publish("two")
+    assert await issuer.who(token(sub="meanwhile")) == "meanwhile"
+    issuer.publish("two")
     gate.open()
 
     async def is_withdrawn():
-        return await desk.who(long) == INVALID
+        return await issuer.who(long) == INVALID
 
     await eventually(is_withdrawn)
 
 
-async def test_the_cache_spares_the_signature_and_is_bounded(desk, monkeypatch):
-    desk.publish("two")
+async def test_the_cache_spares_the_signature_and_is_bounded(issuer, monkeypatch):
+    issuer.publish("two")
     first, *others = (token("two", sub=str(number)) for number in range(4))
     monkeypatch.setattr(tokens, "CACHED_BYTES", int(len(first) * 2.5))
     decoded, decode = [], jwt.decode
     monkeypatch.setattr(jwt, "decode", lambda *a, **k: decoded.append(a[0]) or decode(*a, **k))
     for each in (first, first, *others, others[-1], first):
-        await desk.who(each)
+        await issuer.who(each)
     assert decoded == [first, *others, first]
 
 
-async def test_an_unknown_key_is_fetched_once_in_ten_seconds_for_all(desk):
-    assert set(await asyncio.gather(*(desk.who(token()) for _ in range(5)))) == {"shop-a"}
-    desk.publish("one", "two")
-    assert (await desk.who(token("two")), desk.fetches) == (INVALID, 1)
-    desk.ahead_s = 10
-    leaving, *staying = (asyncio.create_task(desk.who(token("two"))) for _ in range(5))
+async def test_an_unknown_key_is_fetched_once_in_ten_seconds_for_all(issuer):
+    assert set(await asyncio.gather(*(issuer.who(token()) for _ in range(5)))) == {"shop-a"}
+    issuer.publish("one", "two")
+    assert (await issuer.who(token("two")), issuer.fetches) == (INVALID, 1)
+    issuer.ahead_s = 10
+    leaving, *staying = (asyncio.create_task(issuer.who(token("two"))) for _ in range(5))
     await asyncio.sleep(0)
     leaving.cancel()
-    assert (set(await asyncio.gather(*staying)), desk.fetches) == ({"shop-a"}, 2)
+    assert (set(await asyncio.gather(*staying)), issuer.fetches) == ({"shop-a"}, 2)
 
 
-async def test_a_failing_source_gives_no_keys_and_takes_none_away(desk):
+async def test_a_failing_source_gives_no_keys_and_takes_none_away(issuer):
     failures = (
         answer(500, jwks("two"), {"Connection": "close"}),
         reset,  # on a kept connection, it would be asked again
@@ -173,49 +173,53 @@ async def test_a_failing_source_gives_no_keys_and_takes_none_away(desk):
     )
     for expected in (UNAVAILABLE, "shop-a"):
         for failure in failures:
-            desk.backend.on("/keys", failure)
-            desk.ahead_s += 10
-            before = desk.fetches
-            assert await desk.who(token("two")) in (INVALID, UNAVAILABLE)
-            desk.verifier.apply([desk.check])
-            assert (await desk.who(token()), desk.fetches) == (expected, before + 1)
-        desk.publish("one")
-        desk.ahead_s += 10
-        assert await desk.who(token()) == "shop-a"
+            issuer.backend.on("/keys", failure)
+            issuer.ahead_s += 10
+            before = issuer.fetches
+            assert await issuer.who(token("two")) in (INVALID, UNAVAILABLE)
+            issuer.verifier.apply([issuer.check])
+            assert (await issuer.who(token()), issuer.fetches) == (expected, before + 1)
+        issuer.publish("one")
+        issuer.ahead_s += 10
+        assert await issuer.who(token()) == "shop-a"
 
 
-async def test_only_keys_for_signatures_count(desk):
+async def test_only_keys_for_signatures_count(issuer):
     shared = {"kty": "oct", "k": b64(SECRET.encode())}
     useless = (
         *(shared, None, {"kty": "new"}, {"kty": "RSA", "n": 1, "e": []}, jwk("one", alg="none")),
         *(jwk("one", use="enc"), jwk("one", alg="RSA-OAEP"), jwk("one", key_ops=["encrypt"])),
     )
-    desk.publish(*useless)
-    assert await desk.who(token()) == UNAVAILABLE
-    desk.publish(*useless, "two")
-    desk.ahead_s = 10
-    assert await desk.who(token("two")) == "shop-a"
-    assert await desk.who(token()) == await desk.who(jwt.encode({"sub": "a"}, SECRET)) == INVALID
+    issuer.publish(*useless)
+    assert await issuer.who(token()) == UNAVAILABLE
+    issuer.publish(*useless, "two")
+    issuer.ahead_s = 10
+    assert await issuer.who(token("two")) == "shop-a"
+    assert (
+        await issuer.who(token()) == await issuer.who(jwt.encode({"sub": "a"}, SECRET)) == INVALID
+    )
 
 
-async def test_a_secret_and_a_file(desk, tmp_path):
-    desk.check = Jwt(secret=SECRET)
-    assert await desk.who(jwt.encode({"sub": "a"}, SECRET, headers={"kid": "any"})) == "a"
-    assert await desk.who(jwt.encode({"sub": "a"}, "t" * 32)) == await desk.who(token()) == INVALID
+async def test_a_secret_and_a_file(issuer, tmp_path):
+    issuer.check = Jwt(secret=SECRET)
+    assert await issuer.who(jwt.encode({"sub": "a"}, SECRET, headers={"kid": "any"})) == "a"
+    assert (
+        await issuer.who(jwt.encode({"sub": "a"}, "t" * 32)) == await issuer.who(token()) == INVALID
+    )
 
-    desk.check = desk.check.model_copy(
+    issuer.check = issuer.check.model_copy(
         update={"secret": None, "jwks_file": tmp_path / "tokens.json"}
     )
     old, new = token(), token("two")
-    assert await desk.who(old) == UNAVAILABLE
+    assert await issuer.who(old) == UNAVAILABLE
     private = jwt.get_algorithm_by_name("ES256").to_jwk(KEYS["two"][1], True)
     for content, expected in (
         (b"\xef\xbb\xbf" + jwks("one"), ["shop-a", INVALID]),
         (jwks(private), [INVALID, "shop-a"]),
     ):
-        desk.check.jwks_file.write_bytes(content)
-        desk.verifier.apply([desk.check])
-        assert [await desk.who(old), await desk.who(new)] == expected
+        issuer.check.jwks_file.write_bytes(content)
+        issuer.verifier.apply([issuer.check])
+        assert [await issuer.who(old), await issuer.who(new)] == expected
 
 
 def test_a_claims_name_may_hold_dots():
