@@ -9,7 +9,7 @@ A part keeps its SQL in sql/, and sql/schema.sql describes the tables. A stateme
 these layers on its way to the server:
 
     batcher.py   gathers the requests that arrive together into one statement and one commit
-    citus/       picks the node that holds the records; plain Postgres has only one
+    citus.py     picks the node that holds the records; plain Postgres has only one
     database.py  runs the statement with a time limit, and classifies its errors
     pool.py      lends a connection to whichever host takes writes
 

@@ -15,7 +15,7 @@ from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
 from proxy.store.diagnosis import Contended, Overdue, Rejected
-from proxy.store.health import Health
+from proxy.store.inspection import Health
 from proxy.store.vault import Vault
 from proxy.telemetry.logs import log
 

@@ -11,8 +11,7 @@ from proxy.store.decisions import Decisions
 from proxy.store.doubts import Doubts
 from proxy.store.events import Events
 from proxy.store.fences import Fences
-from proxy.store.health import Health
-from proxy.store.inspection import Inspection
+from proxy.store.inspection import Health, Inspection
 from proxy.store.records import Records, Shadow
 from proxy.store.retention import Retention
 from proxy.store.route_tables import RouteTables

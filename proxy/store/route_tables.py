@@ -37,10 +37,10 @@ SQL = statements.load("route_tables")
 _REFRESH_S = 2.0  # An old proxy answers 409 for the keys of a new one until it has heard of it.
 _RENEW_S = 60.0  # Arbitrary, but far below GRACE_S.
 _RECENT_S = 5 * _RENEW_S  # A table that was renewed this recently may have a running proxy.
-_CHECK_RESERVED_S = 3600.0  # After this, another proxy may begin the same check.
+_CHECK_RESERVED_S = 3600.0  # Arbitrary. After this, another proxy may begin the same check.
 _ROWS_AT_ONCE = 500  # Matching their paths holds the event loop for up to about 10 ms.
-_REST_PER_SECOND_WORKED = 4
-_MAX_CHANGES_SHOWN = 10
+_REST_PER_SECOND_WORKED = 4  # As for a Job: a scan of the records gets a fifth of the time.
+_MAX_CHANGES_SHOWN = 10  # Arbitrary.
 
 
 class KeyChangeRefused(SetupError):
@@ -90,20 +90,12 @@ class RouteTables:
     async def read(self, source: Connection | None = None) -> list[KnownTable]:
         parsed = self._parsed
         statement = SQL["read"](known=list(parsed), now=await self._now())
-        tables = [
-            KnownTable(
-                digest,
-                RouteTable(routes) if routes else parsed[digest],
-                first_joined,
-                joined,
-                idle_s,
-                json.loads(needs) if needs else None,
-                is_check_due,
-            )
-            for digest, routes, first_joined, joined, idle_s, needs, is_check_due in await (
-                source or self._database
-            ).fetch(*statement)
-        ]
+        rows = await (source or self._database).fetch(*statement)
+        tables = []
+        for digest, routes, first_joined, joined, idle_s, needs, is_due in rows:
+            table = RouteTable(routes) if routes else parsed[digest]
+            needs = json.loads(needs) if needs else None
+            tables.append(KnownTable(digest, table, first_joined, joined, idle_s, needs, is_due))
         self._parsed = {each.digest: each.table for each in tables}
         return tables
 
@@ -182,15 +174,8 @@ class RouteTables:
                     joined=min(own.joined, earlier.joined),
                 )
             tables = [own, *others]
-            await connection.execute(
-                *SQL["join"](
-                    digest=own.digest,
-                    routes=text,
-                    first_joined=own.first_joined,
-                    joined=own.joined,
-                    now=now,
-                )
-            )
+            order = {"first_joined": own.first_joined, "joined": own.joined}
+            await connection.execute(*SQL["join"](digest=own.digest, routes=text, now=now, **order))
             renewed = [each.digest for each in tables if each.idle_s == 0]
             await connection.execute(*SQL["renew"](digests=renewed, now=now))
         return Membership(tables, began + GRACE_S)

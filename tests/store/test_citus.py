@@ -175,5 +175,5 @@ async def test_no_key_is_won_twice_while_shards_move_under_a_stale_map():
                 is_over = True
             assert set(wins.values()) == {1}
             for record in await idle.pay_all(list(wins)):
-                assert await idle.response_of(record) == ANSWER
+                assert await idle.records.response_of(record) == ANSWER
             assert (await states(citus.url)).keys() >= wins.keys()

@@ -64,3 +64,6 @@ SELECT max(encode(id, 'hex') COLLATE "C") AS last_id,
     CASE WHEN substr(remembered, 1, 1) = '\x01' THEN substr(remembered, 2) END
 FROM piece
 GROUP BY 5, 6, 7;
+
+-- name: try_write
+SELECT idempotency_try_write('idempotency_records', :id, :filler);

@@ -1,7 +1,15 @@
-"""Sends each statement to the right node.
+"""The database as the rest of the store sees it: one server, or a Citus cluster.
 
-A statement that names its records `:id` or `:ids` goes straight to their node. The rest go to
-database.url, which on Citus is the coordinator.
+Citus splits each table into shards by a hash of the record's id, and spreads the shards over its
+worker nodes. A batch that went through the coordinator would be planned anew each time and commit
+in two phases. So `Nodes` sends a statement that names its records `:id` or `:ids` straight to their
+node, and shards.py rewrites it to use the shards' own tables there. Other statements go to
+database.url, which is the coordinator.
+
+The proxy's map of the shards is only a hint. Every rewritten statement locks its shards against
+moves, and fails with `Misplaced` unless they are on that node. The map is then read again.
+
+On plain Postgres there is a single node, number 0, and nothing is rewritten.
 """
 
 import asyncio
@@ -13,10 +21,10 @@ from proxy.background import Job
 from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.address import DatabaseAddress
-from proxy.store.citus.shards import Placement, Shard, for_shards
 from proxy.store.clock import Clock
 from proxy.store.database import Database, Row
 from proxy.store.diagnosis import Misplaced
+from proxy.store.shards import Placement, Shard, for_shards
 from proxy.store.statements import Statement
 
 SQL = statements.load("citus")
@@ -40,10 +48,10 @@ class _Worker(Database):
 class Nodes(Database):
     def __init__(self, url: str, *, timeout_s: float, pooler: bool, lease_s: float) -> None:
         super().__init__(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
-        self.workers: dict[int, Database] = {}  # those that hold shards, by Citus's group
+        self.workers: dict[int, Database] = {}  # The nodes that hold shards, by Citus's group id.
         self._url, self.lease_s = url, lease_s
-        self._places: dict[int, tuple[str, int]] = {}  # the workers' hosts and ports
-        self._is_known = False
+        self._places: dict[int, tuple[str, int]] = {}  # The workers' hosts and ports.
+        self._is_known = False  # Whether `learn` has succeeded yet.
         self._placement: Placement | None = None
         self._rewritten: dict[tuple[Statement, int, int | None], Statement] = {}
 
@@ -181,14 +189,15 @@ class Nodes(Database):
         self._places = places
 
     async def _catch_up(self) -> None:
-        await asyncio.sleep(_AFTER_A_MOVE_S)  # the nodes hear of a move one after another
+        await asyncio.sleep(_AFTER_A_MOVE_S)
         await self.learn()
 
     def _is_routed(self, query: Statement) -> bool:
         return query.id_name is not None and self._is_sharded(query)
 
     def _is_sharded(self, query: Statement) -> bool:
-        return self._placement is not None and self._placement.tables >= query.tables > set()
+        """Whether it uses some tables, all of which are sharded."""
+        return bool(self._placement and query.tables and query.tables <= self._placement.tables)
 
     def _split_by_node(self, query: Statement, arguments: Sequence[Any]) -> list[_Call]:
         """Each node gets only its own ids, and refuses any that it does not hold."""
@@ -202,10 +211,9 @@ class Nodes(Database):
         for node, own in by_node.items():
             first = shard_of(own[0])
             only = first if all(shard_of(each) is first for each in own) else None
-            narrowed = (
-                (*arguments[:at], own, *arguments[at + 1 :]) if len(by_node) > 1 else arguments
-            )
-            calls.append(self._call_on(query, narrowed, node, only))
+            if len(by_node) > 1:
+                arguments = (*arguments[:at], own, *arguments[at + 1 :])
+            calls.append(self._call_on(query, arguments, node, only))
         return calls
 
     def _call_on(

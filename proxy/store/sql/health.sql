@@ -1,2 +1,0 @@
--- name: try_write
-SELECT idempotency_try_write('idempotency_records', :id, :filler);
