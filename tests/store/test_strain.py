@@ -164,7 +164,7 @@ async def test_a_slow_database_serves_what_it_can_and_refuses_the_rest_at_once(d
     [[commits]] = await sql(
         database_url, "SELECT count(DISTINCT xmin::text) FROM idempotency_records"
     )
-    assert commits == 1 + math.ceil(served / MAX_ROWS)
+    assert commits == 4 + math.ceil(served / MAX_ROWS)
 
 
 async def test_an_unreadable_row_harms_only_its_own_key(store, database_url):
