@@ -4,13 +4,15 @@ Each command parses its flags into the API's own models and calls an `Operator`.
 commands in loops, so import nothing here that only a server needs, such as aiohttp or JWT code.
 """
 
+import inspect
 import json
 import os
 import pwd
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -27,18 +29,20 @@ from proxy.admin.inputs import (
     Reopening,
 )
 from proxy.admin.operators import Operator
-from proxy.admin.views import BulkResults, Decided, RecordPage, View
+from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
 from proxy.cli import records_text
 from proxy.cli.database import with_store
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
 from proxy.cli.records_settle import SettlementPlan, SettleOptions, settle_report
-from proxy.config import load
+from proxy.config import Settings, load
 from proxy.config.admin import RESERVED_ACTORS
 from proxy.config.faults import printable
 from proxy.errors import SetupError
 from proxy.store import Store
 
-ResultView = TypeVar("ResultView", bound=View)
+records = typer.Typer(help="Look at records, and settle those in doubt.", no_args_is_help=True)
+
+_Job = Callable[..., Awaitable[View]]
 
 Reason = Annotated[str, typer.Option(help="What you checked. It stays in the audit trail.")]
 Route = Annotated[str | None, typer.Option(help="A route's name.")]
@@ -46,10 +50,6 @@ Header = Annotated[
     list[str] | None, typer.Option("--header", "-H", help="'Name: value'. May be repeated.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, as the API would.")]
-
-
-records = typer.Typer(help="Look at records, and settle those in doubt.", no_args_is_help=True)
-
 Id = Annotated[str, typer.Argument(metavar="ID", help="From `records list`; it starts with rec_.")]
 Key = Annotated[str | None, typer.Option(help="A whole idempotency key.")]
 Limit = Annotated[int, typer.Option(help="The most that a page holds.")]
@@ -59,8 +59,62 @@ Time = Annotated[
 ]
 
 
-@records.command("list")
-def list_records(
+def _command(name: str) -> Callable[[_Job], None]:
+    """Makes a command of a function that takes an `Operator` and flags, and returns a view.
+
+    The command also gets the flags that all of them share, and prints the view or the error.
+    """
+
+    def register(job: _Job) -> None:
+        def command(
+            *,
+            as_json: AsJson = False,
+            config: ConfigOption = None,
+            database_url: DatabaseUrlOption = None,
+            data_dir: DataDirOption = None,
+            **flags: Any,
+        ) -> None:
+            overrides = {"database_url": database_url, "data_dir": data_dir}
+            _run(partial(job, **flags), load(config, overrides, needs_upstream=False), as_json)
+
+        # Typer reads a command's flags from its signature.
+        _operator, *own = inspect.signature(job).parameters.values()
+        *shared, _flags = inspect.signature(command).parameters.values()
+        vars(command)["__signature__"] = inspect.Signature(own + shared)
+        command.__doc__ = job.__doc__
+        records.command(name)(command)
+
+    return register
+
+
+def _run(job: _Job, settings: Settings, as_json: bool) -> None:
+    async def as_system_user(store: Store) -> View:
+        if await store.schema.pending_migrations():
+            raise SetupError(
+                "This database lacks the proxy's tables, or their latest changes. Check that it "
+                "is the one that the proxy uses, and if so run `idempotency-proxy migrate`."
+            )
+        return await job(Operator(_system_user(), "decide", store, settings))
+
+    try:
+        view = with_store(settings, as_system_user)
+    except OperatorError as error:
+        if error.code == "database_unavailable":
+            raise SetupError(error.detail) from None
+        typer.echo(error.body() if as_json else printable(error.detail), err=not as_json)
+        raise typer.Exit(2 if error.code == "invalid" else 1) from None
+    # json.dumps escapes all but printable ASCII, so this too is safe on a terminal.
+    lines = [json.dumps(view.model_dump(mode="json"))] if as_json else records_text.lines(view)
+    typer.echo("\n".join(lines))
+    if isinstance(view, BulkResults) and not all(each.ok for each in view.results):
+        raise typer.Exit(1)
+    if isinstance(view, SettlementPlan) and view.failed:
+        raise typer.Exit(1)
+
+
+@_command("list")
+async def list_records(
+    operator: Operator,
     state: Annotated[str | None, typer.Option(help="in_doubt, in_flight or completed.")] = None,
     key: Key = None,
     route: Route = None,
@@ -73,11 +127,7 @@ def list_records(
     limit: Limit = DEFAULT_LIMIT,
     cursor: Cursor = None,
     everything: Annotated[bool, typer.Option("--all", help="Every page.")] = False,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+) -> RecordPage:
     """List open records, oldest first, and then completed ones.
 
     Example: records list --state in_doubt --remembered order:A-17
@@ -86,62 +136,48 @@ def list_records(
     given |= _given(
         since=since, until=until, limit=MAX_LIMIT if everything else limit, cursor=cursor
     )
-
-    async def job(operator: Operator) -> RecordPage:
-        wanted = RecordFilter.parse(given)
-        page = await operator.records(wanted)
-        while page.next and (everything or len(page.records) < limit):
-            left = MAX_LIMIT if everything else limit - len(page.records)
-            more = await operator.records(
-                wanted.model_copy(update={"cursor": page.next, "limit": left})
-            )
-            page.records += more.records
-            page.next = more.next
-        return page
-
-    _run(job, as_json, config, database_url, data_dir)
+    wanted = RecordFilter.parse(given)
+    page = await operator.records(wanted)
+    while page.next and (everything or len(page.records) < limit):
+        left = MAX_LIMIT if everything else limit - len(page.records)
+        more = await operator.records(
+            wanted.model_copy(update={"cursor": page.next, "limit": left})
+        )
+        page.records += more.records
+        page.next = more.next
+    return page
 
 
-@records.command()
-def show(
-    record: Id,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+@_command("show")
+async def show(operator: Operator, record: Id) -> RecordView:
     """Show one record: why it is in doubt, and what to look up at the backend.
 
     Example: records show "$ID"
     """
-    _run(lambda operator: operator.record(record), as_json, config, database_url, data_dir)
+    return await operator.record(record)
 
 
-@records.command()
-def release(
+@_command("release")
+async def release(
+    operator: Operator,
     record: Id,
     reason: Reason,
     force: Annotated[
         bool, typer.Option("--force", help="Even though its proxy may still send the request.")
     ] = False,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+) -> Decided:
     """Free a key in doubt. If the payment did happen, its next retry charges again.
 
     Example: records release "$ID" --reason "not at the acquirer; ticket 4821"
     """
-
-    def job(operator: Operator) -> Awaitable[Decided]:
-        return operator.decide(record, "release", Release.parse({"reason": reason, "force": force}))
-
-    _run(job, as_json, config, database_url, data_dir)
+    return await operator.decide(
+        record, "release", Release.parse({"reason": reason, "force": force})
+    )
 
 
-@records.command()
-def complete(
+@_command("complete")
+async def complete(
+    operator: Operator,
     record: Id,
     reason: Reason,
     status: Annotated[int, typer.Option(help="The status that retries will get.")],
@@ -150,11 +186,7 @@ def complete(
     body_file: Annotated[
         typer.FileBinaryRead | None, typer.Option(help="Read the body from a file; - for stdin.")
     ] = None,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+) -> Decided:
     """Give a record in doubt the answer that its retries will get.
 
     Example: records complete "$ID" --status 201 --body-file paid.json --reason "found as pay_8317"
@@ -162,91 +194,58 @@ def complete(
     if body_file and body is not None:
         raise typer.BadParameter("expected --body or --body-file, but not both")
     text = body_file.read().decode("utf-8-sig", "surrogateescape") if body_file else body or ""
-
-    def job(operator: Operator) -> Awaitable[Decided]:
-        given = {
-            "reason": reason,
-            "status": status,
-            "headers": _parse_headers(header),
-            "body": text,
-        }
-        return operator.decide(record, "complete", Completion.parse(given))
-
-    _run(job, as_json, config, database_url, data_dir)
+    given = {
+        "reason": reason,
+        "status": status,
+        "headers": _parse_headers(header),
+        "body": text,
+    }
+    return await operator.decide(record, "complete", Completion.parse(given))
 
 
-@records.command()
-def reopen(
-    record: Id,
-    reason: Reason,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+@_command("reopen")
+async def reopen(operator: Operator, record: Id, reason: Reason) -> Decided:
     """Put a record that a probe or an operator completed wrongly back into doubt.
 
     Example: records reopen "$ID" --reason "pay_8317 belongs to another order"
     """
-
-    def job(operator: Operator) -> Awaitable[Decided]:
-        return operator.decide(record, "reopen", Reopening.parse({"reason": reason}))
-
-    _run(job, as_json, config, database_url, data_dir)
+    return await operator.decide(record, "reopen", Reopening.parse({"reason": reason}))
 
 
-@records.command()
-def erase(
-    record: Id,
-    reason: Reason,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+@_command("erase")
+async def erase(operator: Operator, record: Id, reason: Reason) -> Decided:
     """Drop a completed record's answer. Its key stays taken, and retries get 410.
 
     Example: records erase "$ID" --reason "erasure request 2291"
     """
-
-    def job(operator: Operator) -> Awaitable[Decided]:
-        return operator.decide(record, "erase", Erasure.parse({"reason": reason}))
-
-    _run(job, as_json, config, database_url, data_dir)
+    return await operator.decide(record, "erase", Erasure.parse({"reason": reason}))
 
 
-@records.command()
-def decide(
+@_command("decide")
+async def decide(
+    operator: Operator,
     file: Annotated[
         typer.FileBinaryRead,
         typer.Argument(metavar="FILE", help="A JSON list of up to 1,000 decisions; - for stdin."),
     ],
     reason: Reason,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+) -> BulkResults:
     """Make many decisions, each with a result of its own.
 
     Example: echo '[{"id": "rec_...", "action": "release"}]' | records decide - --reason "unpaid"
     """
-
-    def job(operator: Operator) -> Awaitable[BulkResults]:
-        try:
-            decisions = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise OperatorError("invalid", f"decisions: expected JSON ({error})") from None
-        bulk = {"reason": reason, "dry_run": dry_run, "decisions": decisions}
-        return operator.decide_many(Bulk.parse(bulk))
-
-    if not all(each.ok for each in _run(job, as_json, config, database_url, data_dir).results):
-        raise typer.Exit(1)
+    try:
+        decisions = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise OperatorError("invalid", f"decisions: expected JSON ({error})") from None
+    bulk = {"reason": reason, "dry_run": dry_run, "decisions": decisions}
+    return await operator.decide_many(Bulk.parse(bulk))
 
 
-@records.command()
-def settle(
+@_command("settle")
+async def settle(
+    operator: Operator,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The provider's report, as CSV.")],
     match: Annotated[
         str, typer.Option(metavar="NAME=COLUMN", help="A remembered value, and its column.")
@@ -277,94 +276,41 @@ def settle(
         str | None, typer.Option(help="If it is not a comma, a semicolon, a tab or a bar.")
     ] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Carry the plan out.")] = False,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+) -> SettlementPlan:
     """Complete each doubt that one row of a report matches. Without --apply, show the plan.
 
     Example: records settle report.csv --match order=Reference --where Type=Settled --reason "May"
     """
-
-    async def job(operator: Operator) -> SettlementPlan:
-        given = {
-            "reason": reason,
-            "match": _pair(match, r"(.+?)=(.+)", "match: expected NAME=COLUMN"),
-            "where": [_pair(w, r"(.+?)=(.*)", "where: expected COLUMN=VALUE") for w in where or ()],
-            "route": route,
-            "release_before": release_before,
-            "release_after": release_after,
-            "status": status,
-            "headers": _parse_headers(header),
-            "body": body,
-            "separator": "\t" if separator in ("tab", r"\t") else separator,
-            "apply": apply,
-        }
-        return await settle_report(operator, file, encoding, SettleOptions.parse(given))
-
-    if _run(job, as_json, config, database_url, data_dir).failed:
-        raise typer.Exit(1)
+    given = {
+        "reason": reason,
+        "match": _pair(match, r"(.+?)=(.+)", "match: expected NAME=COLUMN"),
+        "where": [_pair(w, r"(.+?)=(.*)", "where: expected COLUMN=VALUE") for w in where or ()],
+        "route": route,
+        "release_before": release_before,
+        "release_after": release_after,
+        "status": status,
+        "headers": _parse_headers(header),
+        "body": body,
+        "separator": "\t" if separator in ("tab", r"\t") else separator,
+        "apply": apply,
+    }
+    return await settle_report(operator, file, encoding, SettleOptions.parse(given))
 
 
-@records.command()
-def audit(
-    key: Key = None,
-    limit: Limit = DEFAULT_LIMIT,
-    cursor: Cursor = None,
-    as_json: AsJson = False,
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-) -> None:
+@_command("audit")
+async def audit(
+    operator: Operator, key: Key = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+) -> AuditPage:
     """List what operators and probes decided, newest first.
 
     Example: records audit --key order-7
     """
     wanted = _given(key=key, limit=limit, cursor=cursor)
-    _run(
-        lambda operator: operator.audit(AuditFilter.parse(wanted)),
-        as_json,
-        config,
-        database_url,
-        data_dir,
-    )
+    return await operator.audit(AuditFilter.parse(wanted))
 
 
 def _given(**filters: Any) -> dict[str, Any]:
     return {name: value for name, value in filters.items() if value not in (None, "")}
-
-
-def _run(
-    job: Callable[[Operator], Awaitable[ResultView]],
-    as_json: bool,
-    config: Path | None,
-    database_url: str | None,
-    data_dir: str | None,
-) -> ResultView:
-    """Runs a command's job on the database, and prints its result or its error."""
-    flags = {"database_url": database_url, "data_dir": data_dir}
-    settings = load(config, flags, needs_upstream=False)
-
-    async def as_system_user(store: Store) -> ResultView:
-        if await store.schema.pending_migrations():
-            raise SetupError(
-                "This database lacks the proxy's tables, or their latest changes. Check that it "
-                "is the one that the proxy uses, and if so run `idempotency-proxy migrate`."
-            )
-        return await job(Operator(_system_user(), "decide", store, settings))
-
-    try:
-        view = with_store(settings, as_system_user)
-    except OperatorError as error:
-        if error.code == "database_unavailable":
-            raise SetupError(error.detail) from None
-        typer.echo(error.body() if as_json else printable(error.detail), err=not as_json)
-        raise typer.Exit(2 if error.code == "invalid" else 1) from None
-    # json.dumps escapes all but printable ASCII, so this too is safe on a terminal.
-    lines = [json.dumps(view.model_dump(mode="json"))] if as_json else records_text.lines(view)
-    typer.echo("\n".join(lines))
-    return view
 
 
 def _parse_headers(lines: list[str] | None) -> dict[str, str]:
