@@ -21,8 +21,6 @@ from proxy.http.client_connection import ClientConnection, Head
 class Exchange:
     """One request's use of a connection. Closing it twice, or late, harms no later request."""
 
-    __slots__ = ("_pool", "connection", "head", "request_sent")
-
     def __init__(
         self, pool: "Client", connection: ClientConnection, head: asyncio.Future[Head]
     ) -> None:

@@ -92,8 +92,6 @@ class HeadParser:
 class RequestParser:
     """For one request, given its whole head. Raises Malformed."""
 
-    __slots__ = ("_parser", "body", "head")
-
     def __init__(self, source: StreamSource, head: bytes, max_line_bytes: int) -> None:
         # With a queue of one, the parser stops at the end of this request.
         self._parser = _request_parser(source, max_line_bytes, max_msg_queue_size=1)
@@ -120,8 +118,6 @@ class RequestParser:
 
 class ChunkParser:
     """For one response's chunked body."""
-
-    __slots__ = ("_parser", "body")
 
     def __init__(self, source: StreamSource) -> None:
         self._parser = HttpResponseParser(

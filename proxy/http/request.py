@@ -25,21 +25,6 @@ _PARENT = re.compile(rf"(?:{_SLASH})(?:\.|%2e){{2}}(?:{_SLASH}|[;#]|%3b|$)", re.
 
 
 class IncomingRequest:
-    __slots__ = (
-        "_chunking",
-        "_message",
-        "body",
-        "connection",
-        "declared_length",
-        "headers",
-        "keeps_connection",
-        "may_stream",
-        "method",
-        "path",
-        "query",
-        "received",
-    )
-
     def __init__(
         self, message: RequestHead, connection: ServerConnection, may_stream: bool
     ) -> None:

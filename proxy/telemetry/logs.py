@@ -108,7 +108,7 @@ class Sink:
             self._write_waiting()
             if may_wait and (loop := asyncio._get_running_loop()):
                 self._gathering_on = loop
-                loop.call_soon(self._end_turn)
+                loop.call_soon(self._write_waiting)
 
     def flush(self, timeout_s: float) -> None:
         """Before the process ends. A reader that does not come back is not waited for."""
@@ -123,11 +123,6 @@ class Sink:
             self._dropped += count
         metrics.LOG_DROPPED.inc(count)
 
-    def _end_turn(self) -> None:
-        self._gathering_on = None
-        if self._lines:
-            self._write_waiting()
-
     def _keep_writing(self) -> None:
         while True:
             self._has_lines.wait()
@@ -136,6 +131,7 @@ class Sink:
             time.sleep(_GATHER_S)
 
     def _write_waiting(self) -> None:
+        self._gathering_on = None
         with self._writing:
             with self._counting:
                 lines, self._lines = self._lines, []

@@ -27,6 +27,7 @@ from proxy.telemetry import WORKERS_FOLDER_VARIABLE
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
+# From a replay on a quiet machine to a backend that is close to timing out.
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -84,6 +85,7 @@ DATABASE_DURATION = _histogram("database", "One statement, which may serve many 
 _OF_MAIN_PROCESS = (IN_DOUBT, IN_DOUBT_OLDEST, DATABASE_UP, RELOAD_OK, RELOADS, WORKER_RESTARTS)
 _OF_EVERY_PROCESS = {family.name for family in LOG_DROPPED.describe()}
 
+# These series start at 0, so that Prometheus sees their first increase.
 SHED_REASONS = (
     "connections",
     "streams",

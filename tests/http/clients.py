@@ -10,7 +10,7 @@ import requests
 from tests.rig import PATIENCE
 
 
-class GuardedRequest(NamedTuple):
+class Call(NamedTuple):
     method: str
     url: str
     headers: dict

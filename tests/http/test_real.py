@@ -96,7 +96,7 @@ def comparable(headers, *also_left_out):
 def observe(client, port, path, keys):
     """What the client and the application each saw of every exchange."""
     calls = [
-        clients.GuardedRequest(
+        clients.Call(
             method,
             f"http://127.0.0.1:{port}{path}?{query}",
             {"Idempotency-Key": key, "Cookie": "c=1", "Content-Type": "application/json"},

@@ -16,7 +16,7 @@ from proxy.app.embedded.keeper import USERS_LOCK
 from proxy.errors import SetupError
 
 _NAME = "idempotency-proxy"
-_LITTER = {"lost+found", ".DS_Store"}
+_IGNORED_FILES = {"lost+found", ".DS_Store"}
 
 
 def default_data_dir() -> Path:
@@ -29,7 +29,7 @@ def default_data_dir() -> Path:
 
 
 def unprivileged_account() -> pwd.struct_passwd:
-    """Whom root runs Postgres as."""
+    """The account that runs Postgres when the proxy runs as root."""
     for name in ("postgres", "nobody"):
         with suppress(KeyError):
             return pwd.getpwnam(name)
@@ -69,7 +69,7 @@ class Folder:
             os.close(descriptor)
 
     def _refuse_if_foreign(self) -> None:
-        names = {entry.name for entry in self.path.iterdir()} - _LITTER
+        names = {entry.name for entry in self.path.iterdir()} - _IGNORED_FILES
         if names and USERS_LOCK not in names:
             raise SetupError(
                 f"The data folder {self.path} holds files that are not the proxy's. "

@@ -36,7 +36,8 @@ _SETTINGS = {
     "log_error_verbosity": "terse",
     "log_min_error_statement": "panic",
 }
-_FIRST_START_TRIES = 10  # what is left of a killed server may need a moment to go
+# Both are arbitrary. The processes of a killed server may need a moment to exit.
+_FIRST_START_TRIES = 10
 _WATCH_SECONDS = 0.3
 
 
@@ -63,7 +64,7 @@ def listening_server(folder: Path) -> Postmaster | None:
 class Keeper:
     def __init__(self, folder: Path, binaries: Path, socket_dir: Path | None = None) -> None:
         self._folder = folder
-        self._promised_socket_dir = socket_dir
+        self._previous_socket_dir = socket_dir
         self._cluster = folder / CLUSTER
         self._binaries = binaries
         self._owner = folder.stat()
@@ -99,12 +100,12 @@ class Keeper:
         os.fsync(os.open(self._folder, os.O_RDONLY))
 
     def _choose_socket_dir(self) -> Path:
-        if promised := self._promised_socket_dir:  # its users have a URL already
-            if not promised.exists():
-                self._private_dir(f"{promised.name}-", promised.parent).rename(promised)
-            if promised.lstat().st_uid != self._owner.st_uid:
-                sys.exit(f"{promised} now belongs to another account")
-            return promised
+        if previous := self._previous_socket_dir:  # its users have a URL already
+            if not previous.exists():
+                self._private_dir(f"{previous.name}-", previous.parent).rename(previous)
+            if previous.lstat().st_uid != self._owner.st_uid:
+                sys.exit(f"{previous} now belongs to another account")
+            return previous
         # A socket's path has room for about 100 bytes, and both Postgres and URLs split on commas.
         if re.fullmatch(r"[\w ./-]{1,85}", str(self._cluster), re.ASCII):
             return self._cluster
