@@ -34,6 +34,7 @@ _AFTER_A_MOVE_S = 0.02
 
 # Otherwise the driver's look-up of array types takes half a second on each connection.
 _ANY_NODE = {"citus.override_table_visibility": "off"}
+# Citus cannot make a generic plan for some statements that span shards.
 _COORDINATOR = {**_ANY_NODE, "plan_cache_mode": "force_custom_plan"}
 _WORKER = {**_ANY_NODE, "citus.enable_manual_changes_to_shards": "on"}
 
@@ -153,9 +154,8 @@ class Nodes(Database):
     async def learn(self) -> None:
         """Reads where the shards are."""
         [[is_distributed]] = await self.run(*SQL["is_distributed"]())
-        if is_distributed and not self.pool.settings.items() >= _COORDINATOR.items():
-            self.pool.settings |= _COORDINATOR
-            super().close()
+        if is_distributed:
+            self.pool.add_settings(_COORDINATOR)
         rows = await self.run(*SQL["placement"]()) if is_distributed else []
         self._is_known = True
         self._update_workers({row["node"]: (row["host"], row["port"]) for row in rows})
@@ -179,7 +179,7 @@ class Nodes(Database):
             address = own.address.at(*place) if node else own.address  # Node 0 may hold shards too.
             if (worker := self.workers.get(node)) is None:
                 worker = self.workers[node] = _Worker(address, timeout_s=self.timeout_s)
-                worker.pool.settings |= _WORKER
+                worker.pool.add_settings(_WORKER)
                 worker.pool.pooler = own.pooler and not node
                 clock = Clock(node, worker.run, self.run, self.lease_s)
                 worker.clock = clock if node else self.clock

@@ -43,6 +43,12 @@ class Pool:
         self._idle: deque[Session] = deque()
         self._lent = Deadlines(Session.end_as_overdue)
 
+    def add_settings(self, settings: dict[str, str]) -> None:
+        """Sessions that lack them are closed: idle ones now, and the others when they return."""
+        if not settings.items() <= self.settings.items():
+            self.settings = self.settings | settings
+            self.close_idle()
+
     def reuse(self, now: float, timeout_s: float) -> Session | None:
         idle = self._idle
         while idle and idle[0].idle_since < now - MAX_IDLE_S:
@@ -61,8 +67,11 @@ class Pool:
 
     def keep(self, session: Session, now: float) -> None:
         self._lent.due.pop(session, None)
-        session.idle_since = now
-        self._idle.append(session)
+        if session.opened_with is self.settings:
+            session.idle_since = now
+            self._idle.append(session)
+        else:
+            session.terminate()
 
     def discard(self, session: Session) -> None:
         self._lent.due.pop(session, None)
@@ -96,6 +105,7 @@ class Pool:
         raise next((error for error in errors if suggested_fix(error)), errors[0])
 
     async def _connect_to(self, host: int) -> Session:
+        settings = self.settings
         try:
             session: Session = await asyncpg.connect(
                 self.address.urls[host],
@@ -104,7 +114,7 @@ class Pool:
                 statement_cache_size=0 if self.pooler else _MAX_STATEMENTS,
                 max_cached_statement_lifetime=0,
                 max_cacheable_statement_size=0,
-                server_settings=None if self.pooler else self.settings,
+                server_settings=None if self.pooler else settings,
                 **self.address.arguments,
             )
         except DATABASE_ERRORS:
@@ -120,6 +130,6 @@ class Pool:
         except BaseException:
             session.terminate()
             raise
-        session.described = {}
+        session.opened_with, session.described = settings, {}
         session.add_log_listener(session.on_notice)
         return session

@@ -16,6 +16,7 @@ class Session(_Connection):
     idle_since = 0.0
     is_overdue = False
     is_unconfirmed = False  # A commit of this session may not have reached the standby.
+    opened_with: dict[str, str]  # The pool's settings when it began to connect.
     described: "dict[str, PreparedStatement[asyncpg.Record]]"
 
     def on_notice(self, _: object, message: asyncpg.PostgresLogMessage) -> None:

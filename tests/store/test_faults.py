@@ -87,6 +87,14 @@ async def test_connections_that_were_ended_while_idle_cost_no_request(store, dat
     assert await store.pay("key") is None
 
 
+async def test_a_connection_that_is_busy_when_the_settings_change_is_not_used_again(store):
+    busy = asyncio.create_task(store.database.fetch("SELECT pg_sleep(0.05)"))
+    await asyncio.sleep(0)
+    store.database.pool.add_settings({"work_mem": "5MB"})
+    await busy
+    assert await store.database.fetch("SHOW work_mem") == [("5MB",)]
+
+
 class SlowToCloseLink(Link):
     """Passes on a server's last words, but not the end of its connection."""
 
