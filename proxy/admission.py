@@ -1,23 +1,32 @@
-"""Admission: whatever a request needs, it takes from an allowance, or it is refused at once.
+"""Admission control: whatever a request needs, it takes from a quota, or it is refused at once.
 
-Nothing waits here, and nothing that has been admitted is dropped. The allowance of a queue is what
-it can get through in a short time, so whoever is let in is served while its caller still listens.
+Nothing waits here, and nothing that has been admitted is dropped. The quota of a queue is what the
+queue can get through in a short time, so a request that is let in is served while its caller is
+still listening.
+
+A quota is shared fairly without any configuration. Each tenant and route may hold only a multiple
+of what is still free. So one that is alone gets nearly all of the quota, and yet there is always
+some left for the next.
 """
 
 import math
 from collections.abc import Hashable
 
-# Whom a request counts against. Each may hold its factor times what is still free, so alone it
-# gets nearly all, several leave some between them, and a tiny allowance has no reserve.
+# Whom a request counts against, each with the multiple of the free quota that it may hold.
 QuotaKeys = tuple[tuple[Hashable, int], ...]
 
-_NARROW, _WIDE = 8, 17
-_WEIGHT_OF_LATEST = 0.4
+# One tenant on one route can use about 8/9 of a quota, and a whole route or tenant about 17/18. The
+# values are arbitrary, except that the first must be the lower.
+_TENANT_ON_ROUTE, _TENANT_OR_ROUTE = 8, 17
+_WEIGHT_OF_LATEST = 0.4  # Arbitrary. A queue's pace follows its last few batches.
 
 
 def quota_keys(route: str, tenant: Hashable) -> QuotaKeys:
-    """A tenant on one route is stopped first, which leaves room for the rest of each."""
-    return ((route, tenant), _NARROW), (route, _WIDE), ((tenant,), _WIDE)
+    return (
+        ((route, tenant), _TENANT_ON_ROUTE),
+        (route, _TENANT_OR_ROUTE),
+        ((tenant,), _TENANT_OR_ROUTE),
+    )
 
 
 class Quota:
@@ -31,29 +40,29 @@ class Quota:
     def has_room(self, amount: int) -> bool:
         return self.used + amount <= self.capacity
 
-    def is_fair(self, parties: QuotaKeys, amount: int, own: int = 0) -> bool:
-        """Whether these parties may have more. What the asking request holds does not count."""
+    def is_fair(self, keys: QuotaKeys, amount: int, own: int = 0) -> bool:
+        """Whether these may have more. `own`, which the asking request holds, does not count."""
         free = self.capacity - self.used - amount + 1
-        if self.used < free:  # as it is on any calm day
+        if self.used < free:  # Nobody can be over while less than half is used.
             return True
-        for party, factor in parties:
-            if (held := self._held.get(party, 0) - own) and held >= factor * free:
+        for key, multiple in keys:
+            if (held := self._held.get(key, 0) - own) and held >= multiple * free:
                 return False
         return True
 
-    def take(self, parties: QuotaKeys, amount: int) -> None:
+    def take(self, keys: QuotaKeys, amount: int) -> None:
         """With a negative amount, gives back."""
         self.used += amount
         held = self._held
-        for party, _ in parties:
-            if total := held.get(party, 0) + amount:
-                held[party] = total
+        for key, _ in keys:
+            if total := held.get(key, 0) + amount:
+                held[key] = total
             else:
-                held.pop(party, None)
+                held.pop(key, None)
 
 
 class Backlog(Quota):
-    """The allowance of a queue: what it gets through in `patience_s`, at its latest pace."""
+    """The quota of a queue: what it gets through in `patience_s`, at its latest pace."""
 
     __slots__ = ("_least", "_patience_s", "_unit_s")
 

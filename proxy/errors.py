@@ -2,13 +2,13 @@
 
 
 class SetupError(Exception):
-    """Stops a command with one message, which names the cause and the cure and holds no secret."""
+    """Stops a command with one message, which names the cause and the fix and holds no secret."""
 
     exit_status = 1
 
 
 class Problem(Exception):
-    """Ends a request with the answer of its `code`. A `detail` never quotes the request."""
+    """Ends a request with the error that has this `code`. A `detail` never quotes the request."""
 
     def __init__(self, code: str, detail: str | None = None) -> None:
         super().__init__(code, detail)
@@ -24,7 +24,7 @@ class Overloaded(Problem):
 
 
 class NoResponse(Exception):
-    """No whole answer came from another server. The message says why."""
+    """No whole response came from another server. The message says why."""
 
 
 class NotSent(NoResponse):

@@ -1,12 +1,10 @@
-"""Header fields as bytes, so that what is forwarded is what was sent.
+"""HTTP requests, responses and header fields as plain values, which every layer may use.
 
-An HTTP answer, and the form in which it is stored.
-
-Requests as plain values: a caller's, and the proxy's own questions to other servers.
+Header fields are kept as bytes, so that what is forwarded is exactly what was sent.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from string import punctuation
 from typing import NamedTuple, Protocol, Self
@@ -15,6 +13,8 @@ from urllib.parse import quote
 from multidict import MultiMapping
 
 Headers = list[tuple[bytes, bytes]]
+
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 # RFC 9110, section 7.6.1. Trailers are not forwarded, so neither is their announcement.
 HOP_BY_HOP = frozenset(
@@ -30,7 +30,7 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
-# What the proxy itself writes in a request, as text for checking what people wrote.
+# The proxy writes these itself, so a file may not configure them.
 FRAMING = frozenset(name.decode() for name in HOP_BY_HOP) | {"content-length", "expect"}
 
 
@@ -61,7 +61,7 @@ _NOT_STORED = frozenset({b"set-cookie", b"set-cookie2", b"content-length", b"ide
 
 
 class Rest(Protocol):
-    """The unread part of an answer that is too large to hold."""
+    """The unread part of a response that is too large to hold."""
 
     def close(self) -> None: ...
 
@@ -76,7 +76,7 @@ class Response:
     rest: Rest | None = None  # if `body` is only the start; whoever gets it reads or closes it
 
     def pack(self) -> bytes:
-        """A flag byte, then header lines, an empty line and the body, as on the wire."""
+        """The stored form: a flag byte, then header lines, an empty line and the body."""
         kept = [field for field in self.headers if field[0].lower() not in _NOT_STORED]
         return b"".join((b"\1" if self.negotiated else b"\0", serialize(kept), b"\r\n", self.body))
 
@@ -99,7 +99,6 @@ class Request(NamedTuple):
     path: str  # as it was sent
     query: str
     headers: MultiMapping[str]
-    path_values: Mapping[str, str]
     body: Body
     host: str  # the `Host` that the backend gets
 
@@ -115,6 +114,8 @@ def ascii_path(path: str) -> str:
 
 
 class OutboundRequest(NamedTuple):
+    """A request of the proxy's own, such as a probe. It is safe to send twice."""
+
     method: str
     target: str  # put after the path of `url`, or of the backend's URL
     headers: Headers
@@ -122,10 +123,7 @@ class OutboundRequest(NamedTuple):
     url: str | None = None  # None for the backend
     timeout_s: float = 5.0
     max_answer_bytes: int = 1024 * 1024
-    needs_body: bool = True  # if not, a longer answer is cut short and still counts
+    needs_body: bool = True  # if not, a longer response is cut short and still counts
 
 
-Fetch = Callable[[OutboundRequest], Awaitable[Response]]  # raises Unanswered
-
-
-HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+Fetch = Callable[[OutboundRequest], Awaitable[Response]]  # raises NoResponse

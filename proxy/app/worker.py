@@ -4,13 +4,22 @@ import asyncio
 import socket
 import time
 
+from proxy import background
 from proxy.app import interpreter, open_files
 from proxy.app.sockets import tls_context
+from proxy.bodies.pool import ParsingPool
 from proxy.config import Settings
-from proxy.gateway.engine import Engine
+from proxy.doubts.events import Notifier
+from proxy.doubts.probes.prober import Prober
+from proxy.engine.attempts import Attempts
+from proxy.engine.guard import Guard
+from proxy.engine.inspector import BodyInspector
+from proxy.engine.shadow import ShadowObserver
+from proxy.gateway.credentials import Credentials
+from proxy.gateway.errors import unrouted_error_response
 from proxy.gateway.forwarder import client_for
 from proxy.gateway.gateway import Gateway
-from proxy.gateway.responses import refusal_of_no_request
+from proxy.gateway.intake import Intake
 from proxy.http.outbound import OutboundClient
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
@@ -25,27 +34,38 @@ _GRACE_S = 0.1  # for a request that is already on its way over an accepted conn
 
 
 class Worker:
+    """Builds the parts that serve callers, and runs their background jobs."""
+
     def __init__(self, settings: Settings, database_url: str, listening: socket.socket) -> None:
         budget = open_files.budget_for(settings)
         limits = settings.limits.model_copy(update={"in_flight": budget.in_flight})
-        settings = settings.model_copy(update={"limits": limits})
-        self._settings, self._listening = settings, listening
-        self._tls = tls_context(settings.tls, "tls")
-        self._store, self._backend = (
-            Store.connect(database_url, settings),
-            client_for(settings.upstream),
-        )
-        self._store.route_tables.adopt(settings.rules)
-        self._questions, self._tracer = OutboundClient(self._backend), tracers.start()
-        fetch = self._questions.fetch
-        self._engine = Engine(settings, self._store, fetch)
-        self._gateway = Gateway(settings, self._engine, self._backend, fetch, self._tracer)
-        bounds = Bounds(limits.header, limits.read_timeout)
-        self._server = Server(
-            self._gateway.handle, refusal_of_no_request, bounds, budget.connections
-        )
+        self._settings = settings = settings.model_copy(update={"limits": limits})
+        self._listening, self._tls = listening, tls_context(settings.tls, "tls")
         self._opened, self._stopping = asyncio.Event(), asyncio.Event()
         self._drain_until = float("inf")
+
+        self._store = store = Store.connect(database_url, settings)
+        store.route_tables.adopt(settings.rules)
+        backend, pool, tracer = client_for(settings.upstream), ParsingPool(), tracers.start()
+        outbound = OutboundClient(backend)
+        self._prober = Prober(store, outbound.fetch, pool, settings.rules)
+        self._notifier = Notifier(store, outbound.fetch, settings)
+        self._credentials = Credentials(backend, outbound.fetch)
+        self._credentials.apply(settings.rules)
+
+        inspector = BodyInspector(store, pool, limits.response_body)
+        self._attempts = Attempts(store, inspector)
+        self._intake = Intake(inspector, self._credentials, backend, limits)
+        guard = Guard(store, inspector, self._attempts, self._prober.ask_now)
+        observer = ShadowObserver(store, inspector)
+        self._gateway = Gateway(
+            settings, store.route_tables, self._intake, guard, observer, backend, tracer
+        )
+        bounds = Bounds(limits.header, limits.read_timeout)
+        self._server = Server(
+            self._gateway.handle, unrouted_error_response, bounds, budget.connections
+        )
+        self._to_close = (self._prober, pool, store, outbound, backend, tracer)
 
     async def run(self) -> None:
         """Serves until `stop`, then drains. Background work that fails ends the process."""
@@ -53,19 +73,17 @@ class Worker:
         await self._server.start(self._listening, self._tls)
         interpreter.tune()
         async with asyncio.TaskGroup() as tasks:
-            background = [
+            jobs = [
                 tasks.create_task(self._server.keep_dropping_stalled()),
-                tasks.create_task(self._use_database()),
+                tasks.create_task(self._run_database_jobs()),
                 tasks.create_task(interpreter.keep_collecting()),
             ]
             await self._stopping.wait()
             await self._drain()
-            for task in background:
+            for task in jobs:
                 task.cancel()
-        self._engine.close()
-        self._questions.close()
-        self._backend.close()
-        self._tracer.close()
+        for part in self._to_close:
+            part.close()
 
     def is_alive(self) -> bool:
         return True  # it shares its process with whoever asks
@@ -73,14 +91,16 @@ class Worker:
     async def open(self, membership: Membership) -> None:
         """The schema and the rules have been checked, so keys may be claimed."""
         self._store.route_tables.adopt(self._settings.rules, membership)
-        self._gateway.is_open = True
+        self._intake.is_open = True
         self._opened.set()
 
     async def apply(self, settings: Settings, membership: Membership | None) -> None:
         """With no `membership`, the routes and their key schemes are as they were."""
         self._store.route_tables.adopt(settings.rules, membership)
-        self._engine.apply(settings)
-        self._gateway.apply(settings)
+        self._store.apply(settings)
+        self._prober.apply(settings.rules)
+        self._notifier.apply(settings)
+        self._credentials.apply(settings.rules)
         await asyncio.to_thread(_announce_routes, settings.rules)
 
     async def stop(self, drain_s: float) -> None:
@@ -88,31 +108,31 @@ class Worker:
         self._drain_until = min(self._drain_until, time.monotonic() + drain_s)
         self._stopping.set()
 
-    async def _use_database(self) -> None:
+    async def _run_database_jobs(self) -> None:
         await self._opened.wait()
-        await self._engine.run()
+        await background.run([*self._store.jobs(), *self._prober.jobs(), *self._notifier.jobs()])
 
     async def _drain(self) -> None:
-        attempts = self._engine.attempts
+        attempts = self._attempts
         self._server.stop_accepting()
         await asyncio.sleep(_GRACE_S)
-        while self._server.is_busy or self._gateway.has_work_left:
+        while self._server.is_busy or attempts.running or self._gateway.shadow.observations:
             if time.monotonic() >= self._drain_until:
                 break
             await asyncio.sleep(_POLL_S)
 
-        attempts.cut_short()
+        attempts.shut_down()
         give_up = time.monotonic() + self._settings.database.timeout
-        while attempts.open and time.monotonic() < give_up:
+        while attempts.running and time.monotonic() < give_up:
             await asyncio.sleep(_POLL_S)
-        if attempts.open:
+        if attempts.running:
             log.error(
                 "stopping with outcomes that the database did not take; their keys go into doubt",
-                count=len(attempts.open),
+                count=len(attempts.running),
             )
         else:
             await self._store.attempts.give_back()
-        await asyncio.sleep(_POLL_S)  # callers get the answers of attempts that were cut short
+        await asyncio.sleep(_POLL_S)  # The callers of those attempts still get their errors.
         self._server.close()
 
 

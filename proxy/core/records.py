@@ -1,7 +1,4 @@
-"""The part of a rule that a record keeps, so that editing the rule cannot alter it.
-
-A key's record, and what an attempt's owner says of it.
-"""
+"""A key's record, the claim that creates it, and the result that ends an attempt."""
 
 import json
 import os
@@ -23,7 +20,11 @@ NEVER_S = 1000 * 365 * 86400.0
 
 @dataclass(frozen=True)
 class RecordPolicy:
-    """A running proxy fails on a member that it does not know, so new facts need new columns."""
+    """The part of a rule that a record keeps, so that editing the rule cannot alter it.
+
+    It is stored as JSON in the column `terms`. A running proxy of the previous release fails on a
+    member that it does not know, so new facts need new columns.
+    """
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 
@@ -40,7 +41,7 @@ class RecordPolicy:
     @staticmethod
     @lru_cache(maxsize=1024)
     def from_stored(text: str) -> "RecordPolicy | None":
-        """None if they cannot be read. Such a record is neither replayed nor freed."""
+        """None if it cannot be read. Such a record is neither replayed nor freed."""
         try:
             return _STORED.validate_json(text)
         except ValidationError:
@@ -63,7 +64,7 @@ def new_attempt() -> str:
 
 @dataclass(slots=True)
 class Claim:
-    """One attempt at a key: a bid for it at first, and its ownership once that is won."""
+    """One attempt at a key: the row to insert, and once that is done, proof of owning it."""
 
     id: bytes
     attempt: str
@@ -77,11 +78,11 @@ class Claim:
     owner: bytes | None = None
     scheme_mark: str | None = None
     origin: str | None = None
-    is_retry: bool = False  # it has taken over a record that was in doubt
+    is_retry: bool = False  # It has taken over a record that was in doubt.
 
 
 class AttemptResult(NamedTuple):
-    """An owner's last word on its attempt."""
+    """How an attempt ended, as the worker that ran it reports."""
 
     claim: Claim
     event: Event
@@ -103,11 +104,11 @@ class Record:
     policy: RecordPolicy | None  # None if the record cannot be read
     age_s: float  # since its completion, or else since its first claim
     status: int | None = None
-    response_size: int | None = None  # None if there is no answer
+    response_size: int | None = None  # None if there is no response
     response: bytes | None = None  # as stored; a large one is read separately
     is_fence: bool = False  # It stands for a record under another key scheme.
 
     @property
     def may_be_retried(self) -> bool:
-        terms = self.policy
-        return terms is not None and terms.on_doubt == "retry" and self.age_s < terms.ttl_s
+        policy = self.policy
+        return policy is not None and policy.on_doubt == "retry" and self.age_s < policy.ttl_s

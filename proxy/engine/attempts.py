@@ -1,8 +1,8 @@
 """Forwarding a claimed request, once, and recording how it ended.
 
-An attempt is a task of its own. Its caller may time out or hang up; the attempt goes on.
-
-A success that arrives after its doubt was decided otherwise: the sign of a second charge.
+An attempt is a task of its own, because it must go on when its caller times out or hangs up: the
+backend's response is still worth storing for the retry. It stops listening only at the route's
+`deadline`, or when the proxy shuts down.
 """
 
 import asyncio
@@ -16,40 +16,44 @@ from proxy.core.transitions import Event
 from proxy.deadlines import Deadlines
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import Forwarder, GuardedRequest, Reply
-from proxy.errors import NotSent, Overloaded, ResponseLost
+from proxy.errors import NoResponse, NotSent, Overloaded, Unavailable
 from proxy.messages import Response
-from proxy.store import Store, Unavailable
+from proxy.store import Store
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
 
-# A waiter on another worker's attempt looks again after a quarter of its wait so far.
+# A duplicate that waits for another worker's attempt reads the record again after a quarter of its
+# wait so far, within these bounds. They are arbitrary: quick for a quick backend, and then cheap.
 _MIN_POLL_S, _MAX_POLL_S = 0.02, 0.25
-_LOCAL_POLL_S = 1.0  # only to notice that the waiter has left
+_LOCAL_POLL_S = 1.0  # A local attempt wakes its waiters. This only notices that one has hung up.
+_RETRY_PAUSE_S = 0.25
+_RELEASED = "the key had been released"
 
 
 class Attempts:
-    """This worker's open attempts."""
+    """This worker's running attempts."""
 
-    def __init__(self, store: Store, judge: BodyInspector) -> None:
-        self.store, self.judge, self.loop = store, judge, asyncio.get_running_loop()
-        self.open: set[Attempt] = set()
+    def __init__(self, store: Store, inspector: BodyInspector) -> None:
+        self.store, self.inspector, self.loop = store, inspector, asyncio.get_running_loop()
+        self.running: set[Attempt] = set()
         self.by_record: dict[bytes, Attempt] = {}
-        self.deadlines = Deadlines(Attempt.look_at_clock)
-        self.are_cut_short = False
+        self.deadlines = Deadlines(Attempt.check_deadlines)
+        self.is_shutting_down = False
 
-    def forward(
-        self, call: GuardedRequest, line: Forwarder, claim: Claim, claimed_at: float
+    def start(
+        self, guarded: GuardedRequest, forwarder: Forwarder, claim: Claim, claimed_at: float
     ) -> asyncio.Future[Reply]:
-        if line.has_caller_left:  # nobody would learn of this payment
+        """The caller's reply, which may be ready before the attempt ends."""
+        if forwarder.has_caller_left:  # Nobody would learn of this payment.
             self.store.attempts.disown(claim)
             raise Overloaded("caller_left")
-        return Attempt(self, call, line, claim, claimed_at).for_caller
+        return Attempt(self, guarded, forwarder, claim, claimed_at).reply
 
-    async def wait_for(self, call: GuardedRequest, record: Record, since: float) -> bool:
+    async def wait_for(self, guarded: GuardedRequest, record: Record, since: float) -> bool:
         """Sleeps until the record is worth another look. False if the route's `wait` is over."""
         waited_s = time.monotonic() - since
-        left_s = call.rule.wait - waited_s
-        if left_s <= 0 or not call.reservation.may_stay:
+        left_s = guarded.rule.wait - waited_s
+        if left_s <= 0 or guarded.reservation.is_over_quota:
             return False
         if attempt := self.by_record.get(record.id):
             await asyncio.wait([attempt.task], timeout=min(left_s, _LOCAL_POLL_S))
@@ -57,161 +61,158 @@ class Attempts:
             await asyncio.sleep(min(left_s, max(waited_s / 4, _MIN_POLL_S), _MAX_POLL_S))
         return True
 
-    def cut_short(self) -> None:
-        """Stop listening to the backend, and send it nothing more."""
-        self.are_cut_short = True
-        for attempt in self.open:
-            attempt.cut_short()
+    def shut_down(self) -> None:
+        """Stops listening to the backend, and sends it nothing more."""
+        self.is_shutting_down = True
+        for attempt in self.running:
+            attempt.stop_listening()
 
 
 class Attempt:
     def __init__(
         self,
         attempts: Attempts,
-        call: GuardedRequest,
-        line: Forwarder,
+        guarded: GuardedRequest,
+        forwarder: Forwarder,
         claim: Claim,
         claimed_at: float,
     ) -> None:
-        self._attempts, self._call, self._line, self._claim = attempts, call, line, claim
-        self._answer_by = answer_by = claimed_at + call.rule.timeout
-        self._not_after = not_after = claimed_at + claim.policy.deadline_s
-        self._is_listening = self._is_cut_short = False
-        self.for_caller: asyncio.Future[Reply] = attempts.loop.create_future()
-        attempts.deadlines.set(self, min(answer_by, not_after))
+        self._attempts, self._guarded, self._claim = attempts, guarded, claim
+        self._forwarder = forwarder
+        self._timeout_at = claimed_at + guarded.rule.timeout
+        self._deadline_at = claimed_at + claim.policy.deadline_s
+        self._is_listening = self._was_stopped = False
+        self.reply: asyncio.Future[Reply] = attempts.loop.create_future()
+        attempts.deadlines.set(self, min(self._timeout_at, self._deadline_at))
         attempts.store.attempts.hold(claim)
-        attempts.open.add(self)
+        attempts.running.add(self)
         attempts.by_record[claim.id] = self
-        call.reservation.retain()
+        guarded.reservation.users += 1
         self.task = attempts.loop.create_task(self._run())
 
-    def look_at_clock(self) -> None:
-        """The caller's timeout or the deadline has passed. Either may come first."""
+    def check_deadlines(self) -> None:
+        """Called when the caller's `timeout` or the `deadline` passes. Either may come first."""
         now = time.monotonic()
-        if now >= self._answer_by:
-            self._tell(Reply("upstream_timeout", self._claim.attempt))
-        if now >= self._not_after:
-            self.cut_short()
-        if now < (last := max(self._answer_by, self._not_after)):
+        if now >= self._timeout_at:
+            self._set_reply(Reply("upstream_timeout", self._claim.attempt))
+        if now >= self._deadline_at:
+            self.stop_listening()
+        if now < (last := max(self._timeout_at, self._deadline_at)):
             self._attempts.deadlines.set(self, last)
 
-    def cut_short(self) -> None:
-        if self._is_listening and not self._is_cut_short:
-            self._is_cut_short = True
+    def stop_listening(self) -> None:
+        if self._is_listening and not self._was_stopped:
+            self._was_stopped = True
             self.task.cancel()
 
     async def _run(self) -> None:
         attempts, claim, store = self._attempts, self._claim, self._attempts.store
         try:
-            ending, reply = await self._obtain()
+            result, reply = await self._forward()
             attempts.deadlines.due.pop(self, None)
-            is_late = self.for_caller.done()
+            is_late = self.reply.done()
             if is_late and reply.response and reply.response.rest:
                 reply.response.rest.close()
-            # The caller waits for the commit, but not through an outage: the answer is theirs.
+            # The caller waits for the commit, so that its retry is sure to be replayed. But it does
+            # not wait through an outage: after the database's timeout it gets the response anyway.
             try:
-                with self._call.trace.span("record"):
-                    was_ours = await store.attempts.end(ending, partial(self._tell, reply))
+                with self._guarded.trace.span("record"):
+                    was_recorded = await store.attempts.end(result, partial(self._set_reply, reply))
             finally:
-                self._tell(reply)
-            if ending.event is Event.LOSE_TRACK and was_ours:
-                log.warning("a key is in doubt", **self._names(), cause=ending.reason)
+                self._set_reply(reply)
+
+            if result.event is Event.LOSE_TRACK and was_recorded:
+                log.warning("a key is in doubt", **_log_fields(claim), cause=result.reason)
                 await store.events.try_to_announce(claim.id)
-            elif is_late and was_ours:
-                log.info("recorded a late outcome", **self._names(), status=ending.status)
-            elif ending.event is Event.SUCCEED and not was_ours:
-                await report_if_released(store, ending)
+            elif is_late and was_recorded:
+                log.info("recorded a late outcome", **_log_fields(claim), status=result.status)
+            elif result.event is Event.SUCCEED and not was_recorded:
+                await report_if_released(store, result)
         finally:
-            self._call.reservation.release()
-            attempts.open.remove(self)
+            self._guarded.reservation.release()
+            attempts.running.remove(self)
             if attempts.by_record.get(claim.id) is self:
                 del attempts.by_record[claim.id]
 
-    async def _obtain(self) -> tuple[AttemptResult, Reply]:
-        """Whatever happens, an ending. Only proof that nothing was sent frees the key unheard."""
-        call, claim, receive, is_unsent = self._call, self._claim, None, False
+    async def _forward(self) -> tuple[AttemptResult, Reply]:
+        """Never raises: whatever happens, the attempt has a result to record."""
+        guarded, claim = self._guarded, self._claim
         started, self._is_listening = time.monotonic(), True
         try:
             try:
-                if self._attempts.are_cut_short:
+                if self._attempts.is_shutting_down:
                     raise NotSent("the proxy is shutting down")
-                with call.trace.span("forward") as traceparent:
+                with guarded.trace.span("forward") as traceparent:
                     try:
-                        receive = await self._line.send(claim.attempt, traceparent, self._not_after)
-                        response = await receive()
+                        response = await self._forwarder.forward(
+                            claim.attempt, traceparent, self._deadline_at
+                        )
                     except asyncio.CancelledError:
-                        if self._is_cut_short and not self.task.uncancel():
+                        if self._was_stopped and not self.task.uncancel():
                             raise TimeoutError from None
                         raise
             finally:
                 self._is_listening = False
                 metrics.upstream_duration(claim.route).observe(time.monotonic() - started)
-            event = await self._attempts.judge.classify(
-                call, response, is_whole=response.rest is None
-            )
-            return self._ending(event, response), Reply("forwarded", claim.attempt, response)
-        except NotSent as error:
-            code, cause, is_unsent = "upstream_unreachable", str(error), True
-        except ResponseLost as error:
-            code, cause = "upstream_failed", str(error)
-        except TimeoutError:
-            is_unsent = receive is None  # it was still connecting: nothing waits after the write
-            code, cause = "upstream_timeout", "the backend had not answered by the deadline"
-            if self._attempts.are_cut_short:
-                cause = "the proxy shut down before the backend answered"
+            event = await self._attempts.inspector.classify(guarded, response, not response.rest)
+            return self._result_of(event, response), Reply("forwarded", claim.attempt, response)
         except Exception as error:
-            log.error("an attempt failed unexpectedly", error=describe(error))
-            code, cause = "upstream_failed", "the proxy failed while it waited for the answer"
-        if is_unsent:
-            log.warning("the backend is unreachable", **self._names(), cause=cause)
-            return AttemptResult(claim, Event.NO_EFFECT), Reply(
-                "upstream_unreachable", claim.attempt
-            )
-        return AttemptResult(claim, Event.LOSE_TRACK, cause), Reply(code, claim.attempt)
+            return self._failure(error)
 
-    def _ending(self, event: Event, response: Response) -> AttemptResult:
+    def _result_of(self, event: Event, response: Response) -> AttemptResult:
         status = response.status
         if event is Event.SUCCEED and response.rest is None:
-            stored = replays.to_store(response, self._call.request.accept_encoding)
+            stored = replays.to_store(response, self._guarded.request.accept_encoding)
             return AttemptResult(self._claim, event, "", status, stored)
         reason = f"the backend answered {status}" if event is Event.LOSE_TRACK else ""
         return AttemptResult(self._claim, event, reason, status)
 
-    def _tell(self, reply: Reply) -> None:
-        if not self.for_caller.done():
-            self.for_caller.set_result(reply)
+    def _failure(self, error: Exception) -> tuple[AttemptResult, Reply]:
+        """Without a response, the key is freed only if the request was never written."""
+        claim, code, cause = self._claim, "upstream_failed", str(error)
+        if isinstance(error, TimeoutError):
+            code, cause = "upstream_timeout", "the backend had not answered by the deadline"
+            if self._attempts.is_shutting_down:
+                cause = "the proxy shut down before the backend answered"
+        elif not isinstance(error, NoResponse):
+            log.error("an attempt failed unexpectedly", error=describe(error))
+            cause = "the proxy failed while it waited for the answer"
+        # An unexpected error may have come from the write itself, so it proves nothing.
+        if isinstance(error, NotSent | TimeoutError) and not self._forwarder.was_sent:
+            log.warning("the backend is unreachable", **_log_fields(claim), cause=cause)
+            freed = AttemptResult(claim, Event.NO_EFFECT)
+            return freed, Reply("upstream_unreachable", claim.attempt)
+        return AttemptResult(claim, Event.LOSE_TRACK, cause), Reply(code, claim.attempt)
 
-    def _names(self) -> dict[str, str]:
-        return {"route": self._claim.route, "key": self._claim.key, "attempt": self._claim.attempt}
+    def _set_reply(self, reply: Reply) -> None:
+        if not self.reply.done():
+            self.reply.set_result(reply)
 
 
-_RETRY_PAUSE_S = 0.25
-
-_RELEASED = "the key had been released"
+def _log_fields(claim: Claim) -> dict[str, str]:
+    return {"route": claim.route, "key": claim.key, "attempt": claim.attempt}
 
 
 async def report_if_released(store: Store, success: AttemptResult) -> None:
-    """For a success that its owner could not record, because the record was no longer its own."""
+    """For a success that could not be recorded, because its doubt had been decided meanwhile.
+
+    If the decision was that the payment failed, a retry may have been charged as well.
+    """
     claim, status = success.claim, success.status or 0
     while True:
         with suppress(Unavailable, Overloaded):
-            if (after := await _contradicted(store, claim, status)) is None:
+            if (decision := await _contradicted_decision(store, claim, status)) is None:
                 return
-            await store.decisions.audit_late_success(claim, status, after)
+            await store.decisions.audit_late_success(claim, status, decision)
             break
         await asyncio.sleep(_RETRY_PAUSE_S)
     metrics.LATE_SUCCESSES.inc()
-    what = "had been released" if after == _RELEASED else "had been decided otherwise"
-    log.error(
-        f"late success: the backend acted on a key that {what}; look for a second charge",
-        route=claim.route,
-        key=claim.key,
-        attempt=claim.attempt,
-        status=status,
-    )
+    what = "had been released" if decision == _RELEASED else "had been decided otherwise"
+    message = f"late success: the backend acted on a key that {what}; look for a second charge"
+    log.error(message, **_log_fields(claim), status=status)
 
 
-async def _contradicted(store: Store, claim: Claim, status: int) -> str | None:
+async def _contradicted_decision(store: Store, claim: Claim, status: int) -> str | None:
     """What had happened that this success proves wrong, if anything."""
     if noted := await store.decisions.note_late_success(claim, status):
         stored, was_reopened = noted

@@ -1,4 +1,9 @@
-"""`limits.in_flight` and `limits.buffered`: what a worker's guarded requests may hold together."""
+"""`limits.in_flight` and `limits.buffered`: what a worker's guarded requests may hold together.
+
+A request holds a `Reservation` from its first byte until it, and any attempt that it leaves
+running, is over. The reservation takes one slot, and as many bytes as the request and its response
+keep in memory. A request that does not fit is shed at once; see proxy/admission.py.
+"""
 
 import asyncio
 import time
@@ -10,132 +15,123 @@ from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
 from proxy.telemetry import metrics
 
-# An answer cannot be refused: the backend has acted. One this small is never made to wait either.
-_SMALL_ANSWER_BYTES = 64 * 1024
-_SMALL_REQUEST_BYTES = 8 * 1024  # places run out before such requests can crowd anyone's bytes out
+# With the default limits, all slots filled with messages of these sizes fit in `buffered`. So such
+# a request counts against no tenant, and such a response never waits for room.
+_SMALL_REQUEST_BYTES = 8 * 1024
+_SMALL_RESPONSE_BYTES = 64 * 1024
 _POLL_S = 0.02
-_TURN_S = 1.0  # then another may overdraw, or a stalled answer would put whole ones in doubt
-
-# Those who have had their share may still be given a replay, out of half of what is free.
-_GUESTS: QuotaKeys = ((None, 1),)
+# How long one response alone may exceed `buffered`. Then the next may too, since one that has
+# stalled would otherwise hold the others up until their keys went into doubt.
+_OVERDRAFT_S = 1.0
+# A tenant that is over its quota may still get replays, out of half of the slots that are free.
+_OVER_QUOTA: QuotaKeys = ((None, 1),)
 
 
 class Capacity:
-    def __init__(self, places: int, buffered_bytes: int) -> None:
-        self.places, self.bytes = Quota(places), Quota(buffered_bytes)
-        # Few enough to crowd nobody out. They count against no party, which saves finding it.
-        self.uncounted_places = places // 20
+    def __init__(self, slots: int, buffered_bytes: int) -> None:
+        self.slots, self.bytes = Quota(slots), Quota(buffered_bytes)
+        # So few slots can crowd nobody out. They count against no tenant, which spares a calm
+        # worker from working out whose each request is.
+        self.uncounted_slots = slots // 20
         self.overdrawn_by: Reservation | None = None
-        self.turn_ends_at = 0.0
+        self.overdraft_ends_at = 0.0
         self._reported, self._will_report = 0, False
 
-    def take_places(self, parties: QuotaKeys, count: int) -> None:
-        """The gauge is dear, so it follows once in a turn of the loop."""
-        self.places.take(parties, count)
-        if not self._will_report:
+    def take_slots(self, keys: QuotaKeys, count: int) -> None:
+        self.slots.take(keys, count)
+        if not self._will_report:  # The gauge is slow, so it is set once per turn of the loop.
             self._will_report = True
             asyncio.get_running_loop().call_soon(self._report)
 
     def _report(self) -> None:
-        metrics.IN_FLIGHT.inc(self.places.used - self._reported)
-        self._reported, self._will_report = self.places.used, False
+        metrics.IN_FLIGHT.inc(self.slots.used - self._reported)
+        self._reported, self._will_report = self.slots.used, False
 
 
 class Reservation:
-    """One request's part. It is given back when the request, and any work left behind, is over."""
-
-    def __init__(self, room: Capacity, rule: Rule, head: Sources) -> None:
-        self._room, self._rule, self._head = room, rule, head
-        self._bytes = self._answer_bytes = 0
-        self._charged = 0  # those of its bytes that count against its parties
-        self._parties: QuotaKeys = ()
-        self._place: QuotaKeys | None = None
-        self._users = 1
+    def __init__(self, capacity: Capacity, rule: Rule, head: Sources) -> None:
+        self._capacity, self._rule, self._head = capacity, rule, head
+        self._bytes = self._response_bytes = 0
+        self._counted_bytes = 0  # those of its bytes that count against its tenant and route
+        self._quota_keys: QuotaKeys = ()
+        self._slot: QuotaKeys | None = None  # what its slot counts against, once it has one
+        self.is_over_quota = False  # It may have a replay, but may not be forwarded or wait.
+        self.users = 1  # Work that outlasts the request adds one, and calls `release` too.
 
     @property
-    def parties(self) -> QuotaKeys:
-        """Found once: a long cookie is slow to read, and each piece of a body asks."""
-        if not self._parties:
+    def quota_keys(self) -> QuotaKeys:
+        if not self._quota_keys:
             values = map(self._head.values, self._rule.tenant_selectors)
-            self._parties = quota_keys(self._rule.name, tuple(chain.from_iterable(values)))
-        return self._parties
-
-    @property
-    def may_stay(self) -> bool:
-        """Whether it may be forwarded, or wait."""
-        return self._place is not _GUESTS
+            self._quota_keys = quota_keys(self._rule.name, tuple(chain.from_iterable(values)))
+        return self._quota_keys
 
     def check_room(self, size: int) -> None:
         """Raises Overloaded if a body of this size would be refused, before any of it is read."""
-        if not self._room.places.has_room(1):
+        if not self._capacity.slots.has_room(1):
             raise Overloaded("in_flight")
         self._check_bytes(size)
 
-    def take_place(self) -> None:
-        room = self._room
-        if not room.bytes.has_room(0):
+    def reserve_slot(self) -> None:
+        capacity, slots = self._capacity, self._capacity.slots
+        if not capacity.bytes.has_room(0):
             raise Overloaded("buffered")
-        if room.places.used < room.uncounted_places:
-            self._place = ()
-        elif not room.places.has_room(1):
+        if slots.used < capacity.uncounted_slots:
+            self._slot = ()
+        elif not slots.has_room(1):
             raise Overloaded("in_flight")
-        elif room.places.is_fair(parties := self.parties, 1):
-            self._place = parties
-        elif room.places.is_fair(_GUESTS, 1):
-            self._place = _GUESTS
+        elif slots.is_fair(self.quota_keys, 1):
+            self._slot = self.quota_keys
+        elif slots.is_fair(_OVER_QUOTA, 1):
+            self._slot, self.is_over_quota = _OVER_QUOTA, True
         else:
             raise Overloaded("share")
-        room.take_places(self._place, 1)
+        capacity.take_slots(self._slot, 1)
 
-    def take_bytes(self, size: int) -> None:
-        allowance, total = self._room.bytes, self._bytes + size
-        if total <= _SMALL_REQUEST_BYTES and allowance.has_room(size):  # most payments
-            allowance.used, self._bytes = allowance.used + size, total
-        elif size:
+    def reserve_bytes(self, size: int) -> None:
+        if size:
             self._check_bytes(size)
             self._hold(size)
 
-    async def take_for_answer(self, size: int) -> None:
-        """Waits for room. Answers take turns to overdraw, so that they cannot all be stuck."""
-        room = self._room
-        self._answer_bytes += size
-        while self._answer_bytes > _SMALL_ANSWER_BYTES and not room.bytes.has_room(size):
-            if room.overdrawn_by is self:
+    async def reserve_for_response(self, size: int) -> None:
+        """A response cannot be refused, since the backend has acted. So this waits for room, and
+        responses take turns to exceed the limit, or they could all wait for each other."""
+        capacity = self._capacity
+        self._response_bytes += size
+        while self._response_bytes > _SMALL_RESPONSE_BYTES and not capacity.bytes.has_room(size):
+            if capacity.overdrawn_by is self:
                 break
-            if room.overdrawn_by is None or time.monotonic() >= room.turn_ends_at:
-                room.overdrawn_by, room.turn_ends_at = self, time.monotonic() + _TURN_S
+            if capacity.overdrawn_by is None or time.monotonic() >= capacity.overdraft_ends_at:
+                capacity.overdrawn_by = self
+                capacity.overdraft_ends_at = time.monotonic() + _OVERDRAFT_S
                 break
             await asyncio.sleep(_POLL_S)
         self._hold(size)
 
-    def retain(self) -> None:
-        self._users += 1
-
     def release(self) -> None:
-        self._users -= 1
-        if self._users:
+        self.users -= 1
+        if self.users:
             return
-        room = self._room
-        room.bytes.used -= self._bytes - self._charged
-        if self._charged:
-            room.bytes.take(self.parties, -self._charged)
-        if self._place is not None:
-            room.take_places(self._place, -1)
-        if room.overdrawn_by is self:
-            room.overdrawn_by = None
+        capacity = self._capacity
+        capacity.bytes.used -= self._bytes - self._counted_bytes
+        if self._counted_bytes:
+            capacity.bytes.take(self.quota_keys, -self._counted_bytes)
+        if self._slot is not None:
+            capacity.take_slots(self._slot, -1)
+        if capacity.overdrawn_by is self:
+            capacity.overdrawn_by = None
 
     def _check_bytes(self, size: int) -> None:
-        allowance = self._room.bytes
-        if not allowance.has_room(size):
+        quota = self._capacity.bytes
+        if not quota.has_room(size):
             raise Overloaded("buffered")
         is_large = self._bytes + size > _SMALL_REQUEST_BYTES
-        if is_large and not allowance.is_fair(self.parties, size, self._charged):
+        if is_large and not quota.is_fair(self.quota_keys, size, self._counted_bytes):
             raise Overloaded("share")
 
     def _hold(self, size: int) -> None:
         self._bytes += size
         if self._bytes > _SMALL_REQUEST_BYTES:
-            self._charged += size
-            self._room.bytes.take(self.parties, size)
+            self._counted_bytes += size
+            self._capacity.bytes.take(self.quota_keys, size)
         else:
-            self._room.bytes.used += size
+            self._capacity.bytes.used += size

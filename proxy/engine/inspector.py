@@ -1,4 +1,6 @@
-"""Work on bodies (compare, classify, adapt a replay), kept off the event loop if they are large."""
+"""The engine's work on bodies: parsing a request, comparing it with a record, classifying a
+response and adapting a replay. Each runs on the event loop if the body is small, and in the
+parsing pool if it is large."""
 
 from proxy.bodies import replays
 from proxy.bodies.fingerprint import ParsedBody, RecentBodies, examine, fingerprint, label_of
@@ -9,92 +11,85 @@ from proxy.core.transitions import Event
 from proxy.engine.capacity import Reservation
 from proxy.engine.request import GuardedRequest
 from proxy.errors import Overloaded
-from proxy.messages import Body, Request, Response
+from proxy.messages import Body, Response
 from proxy.rules.classify import classify
+from proxy.rules.rule import Rule
 from proxy.store import Store
 
 
 class BodyInspector:
-    def __init__(self, store: Store, offloader: ParsingPool, max_answer_bytes: int) -> None:
-        self._store, self._offloader, self._max_answer_bytes = store, offloader, max_answer_bytes
-        self._small, self._large = RecentBodies(), RecentBodies()  # lest the many evict the dear
+    def __init__(self, store: Store, pool: ParsingPool, max_response_bytes: int) -> None:
+        self._store, self._pool, self._max_response_bytes = store, pool, max_response_bytes
+        # A retry usually has the very same bytes, and hashing is much quicker than parsing. There
+        # are two caches, so that many small bodies cannot evict the large ones.
+        self._small, self._large = RecentBodies(), RecentBodies()
 
-    def check_room(
-        self, size: int, terms: RecordPolicy, wanted: tuple[str, ...], reservation: Reservation
-    ) -> None:
-        """Raises Overloaded if `examine` would, for a body of this size."""
-        if size > INLINE_BYTES:  # a small one is spared finding its parties
-            self._offloader.check_room(_parsed_bytes(size, terms, wanted), reservation.parties)
+    def check_room(self, size: int, rule: Rule, reservation: Reservation) -> None:
+        """Raises Overloaded if `parse` would, for a body of this size."""
+        if size > INLINE_BYTES and (rule.body_fields or rule.compare == "canonical"):
+            self._pool.check_room(size, reservation.quota_keys)
 
-    async def examine(
-        self, body: Body, terms: RecordPolicy, wanted: tuple[str, ...], reservation: Reservation
+    async def parse(
+        self, body: Body, policy: RecordPolicy, wanted: tuple[str, ...], reservation: Reservation
     ) -> ParsedBody:
-        if not (size := _parsed_bytes(len(body.content), terms, wanted)):
-            return examine(body, terms, wanted)
-        label = label_of(body, terms, wanted)
+        """The body's digest, and the values of the `wanted` fields."""
+        size = len(body.content)
+        if not (size and (wanted or policy.compare == "canonical")):
+            # It is only hashed, which is quicker than handing it to another process.
+            return examine(body, policy, wanted)
+        label = label_of(body, policy, wanted)
         recent = self._small if size <= INLINE_BYTES else self._large
-        if (examined := recent.get(label)) is None:
-            if size <= INLINE_BYTES:  # as the offloader would, less its coroutine
-                examined = examine(body, terms, wanted)
+        if (parsed := recent.get(label)) is None:
+            if size <= INLINE_BYTES:
+                parsed = examine(body, policy, wanted)
             else:
-                self._offloader.check_room(size, parties := reservation.parties)
-                examined = await self._offloader.run(size, parties, examine, body, terms, wanted)
-            recent.keep(label, examined)
-        return examined
+                self._pool.check_room(size, keys := reservation.quota_keys)
+                parsed = await self._pool.run(size, keys, examine, body, policy, wanted)
+            recent.keep(label, parsed)
+        return parsed
 
-    async def decide(self, call: GuardedRequest, record: Record, *, may_ask: bool = False) -> Step:
-        """A request is compared by the record's own terms, whatever the rule says now."""
-        is_same, now, then = None, call.rule.policy, record.policy
-        if then is not None:
-            fingerprint = call.fingerprint
-            if now.compare != then.compare or now.ignore != then.ignore:
-                examined = await self.examine(call.request.body, then, (), call.reservation)
-                fingerprint = fingerprint_of(call.request, examined)
-            is_same = self._store.records.has_fingerprint(record, fingerprint)
-        return decide(record, is_own=call.identity.owns(record), is_same=is_same, may_ask=may_ask)
+    async def decide(self, guarded: GuardedRequest, record: Record, may_ask: bool = False) -> Step:
+        is_same = await self._is_same_request(guarded, record)
+        is_own = guarded.identity.owns(record)
+        return decide(record, is_own=is_own, is_same=is_same, may_ask=may_ask)
 
-    async def choose(self, call: GuardedRequest, records: list[Record]) -> Record | None:
+    async def choose(self, guarded: GuardedRequest, records: list[Record]) -> Record | None:
         """The first record that was made for this request, or else the first of all.
 
         After a scope has widened, a caller can have a record of its own under the old scheme, and
         meet somebody else's under the new one.
         """
         for record in records if len(records) > 1 else ():
-            if await self.decide(call, record) not in (Step.CALLER_CHANGED, Step.KEY_REUSED):
+            if await self.decide(guarded, record) not in (Step.CALLER_CHANGED, Step.KEY_REUSED):
                 return record
         return records[0] if records else None
 
-    async def classify(self, call: GuardedRequest, response: Response, *, is_whole: bool) -> Event:
-        rule, most = call.rule, self._max_answer_bytes
+    async def classify(self, guarded: GuardedRequest, response: Response, is_whole: bool) -> Event:
+        rule, limit = guarded.rule, self._max_response_bytes
         if not (rule.outcomes and is_whole and any(each.reads_body for each in rule.outcomes)):
-            return classify(rule, response, most, is_whole=is_whole)
-        size = min(replays.plain_size_bound(response), most)
-        try:  # with no check for room: the backend has acted, and its answer must be read
-            return await self._offloader.run(
-                size, call.reservation.parties, classify, rule, response, most
-            )
+            return classify(rule, response, limit, is_whole=is_whole)
+        size, keys = min(replays.plain_size_bound(response), limit), guarded.reservation.quota_keys
+        try:
+            # There is no check for room, since the backend has acted and its response must be read.
+            return await self._pool.run(size, keys, classify, rule, response, limit)
         except Overloaded:
-            return classify(rule, response, most, is_whole=False)
+            return classify(rule, response, limit, is_whole=False)
 
-    async def adapt(self, call: GuardedRequest, stored: Response) -> Response:
-        """A stored answer as this caller can read it, with the route's `replay_merge`."""
-        decode = replays.needs_decoding(stored, call.request.accept_encoding)
-        most, parties, merge = (
-            self._max_answer_bytes,
-            call.reservation.parties,
-            call.rule.replay_merge,
-        )
-        size = min(replays.plain_size_bound(stored), most)
-        self._offloader.check_room(size, parties)
-        return await self._offloader.run(
-            size, parties, replays.adapted, stored, decode, merge, most
-        )
+    async def adapt(self, guarded: GuardedRequest, stored: Response) -> Response:
+        """A stored response as this caller can read it, with the route's `replay_merge`."""
+        decode = replays.needs_decoding(stored, guarded.request.accept_encoding)
+        limit, merge = self._max_response_bytes, guarded.rule.replay_merge
+        size, keys = min(replays.plain_size_bound(stored), limit), guarded.reservation.quota_keys
+        self._pool.check_room(size, keys)
+        return await self._pool.run(size, keys, replays.adapted, stored, decode, merge, limit)
 
-
-def fingerprint_of(request: Request, examined: ParsedBody) -> bytes:
-    return fingerprint(request.method, request.path, request.query, examined.digest)
-
-
-def _parsed_bytes(size: int, terms: RecordPolicy, wanted: tuple[str, ...]) -> int:
-    """Hashing alone is quicker than handing the body to another process."""
-    return size if wanted or terms.compare == "canonical" else 0
+    async def _is_same_request(self, guarded: GuardedRequest, record: Record) -> bool | None:
+        """Compared by the record's own policy, whatever the rule says now. None if unreadable."""
+        now, then, request = guarded.rule.policy, record.policy, guarded.request
+        if then is None:
+            return None
+        digest = guarded.fingerprint
+        if now.compare != then.compare or now.ignore != then.ignore:
+            parsed = await self.parse(request.body, then, (), guarded.reservation)
+            digest = fingerprint(request.method, request.path, request.query, parsed.digest)
+        return self._store.records.has_fingerprint(record, digest)

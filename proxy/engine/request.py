@@ -1,6 +1,5 @@
 """What the engine is given for a request, and what it gives back."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,22 +11,22 @@ from proxy.rules.remembered import stored_origin
 from proxy.rules.rule import Rule
 from proxy.telemetry.traces import Trace
 
-Receive = Callable[[], Awaitable[Response]]  # raises Broken
-
 
 class Forwarder(Protocol):
-    """The way from one caller to the backend."""
+    """Sends one caller's request to the backend."""
+
+    was_sent: bool  # False for as long as no byte of the request has been written
 
     @property
     def has_caller_left(self) -> bool: ...
 
-    async def send(self, attempt: str, traceparent: bytes | None, not_after: float) -> Receive:
-        """Writes it, once. If this raises NotSent, or is cancelled, nothing was written."""
+    async def forward(self, attempt: str, traceparent: bytes | None, not_after: float) -> Response:
+        """Writes the request once, unless `not_after` has passed. Raises NoResponse."""
 
 
 @dataclass(slots=True)
 class GuardedRequest:
-    """A request that has been admitted and identified."""
+    """A request that has been admitted, read and identified."""
 
     rule: Rule
     request: Request
@@ -56,6 +55,6 @@ class GuardedRequest:
 
 
 class Reply(NamedTuple):
-    outcome: str  # an error's code if there is no answer
+    outcome: str  # for the log and the metrics; with no response, it is the code of an error
     attempt: str | None
     response: Response | None = None

@@ -1,4 +1,8 @@
-"""`mode: shadow`: what `enforce` would have done with a request that is forwarded regardless."""
+"""`mode: shadow`: what `enforce` would have done with a request that is forwarded regardless.
+
+Shadow mode claims nothing, so it never holds a request up. It does store each success afterwards,
+so that a retry which comes after the switch to `enforce` is replayed.
+"""
 
 import asyncio
 import time
@@ -13,103 +17,95 @@ from proxy.core.transitions import Event, State
 from proxy.engine.guard import find
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
-from proxy.errors import NotSent, Overloaded, ResponseLost
+from proxy.errors import NotSent, Overloaded, ResponseLost, Unavailable
 from proxy.messages import Response
-from proxy.store import Store, Unavailable
+from proxy.store import Store
 
 
-class Seen(NamedTuple):
+class CopiedResponse(NamedTuple):
     response: Response
     is_whole: bool
 
 
-# What came of forwarding a request.
-Sighting = asyncio.Future[Seen | NotSent | ResponseLost]
+ForwardResult = CopiedResponse | NotSent | ResponseLost
 
 
-class _Flight(NamedTuple):
-    """A request that would hold its key. Shadow mode claims nothing, so only its worker knows."""
+class _InFlight(NamedTuple):
+    """A request that would be holding its key. With no claim, only its own worker knows of it."""
 
     record: Record
-    sighting: Sighting
-    noted: asyncio.Future[None]
+    result: asyncio.Future[ForwardResult]
+    stored: asyncio.Future[None]
 
 
 class ShadowObserver:
-    def __init__(self, store: Store, judge: BodyInspector) -> None:
-        self._store, self._judge = store, judge
-        self._flights: dict[bytes, _Flight] = {}
+    def __init__(self, store: Store, inspector: BodyInspector) -> None:
+        self._store, self._inspector = store, inspector
+        self._in_flight: dict[bytes, _InFlight] = {}
 
     async def observe(
-        self, call: GuardedRequest, sighting: Sighting, count: Callable[[str], None]
+        self,
+        guarded: GuardedRequest,
+        result: asyncio.Future[ForwardResult],
+        count: Callable[[str], None],
     ) -> None:
-        """Counts the outcome once, and then notes what `enforce` would have stored."""
-        identity = call.identity
+        """Counts the outcome once, and then stores what `enforce` would have stored."""
+        identity, policy = guarded.identity, guarded.rule.policy
         record = Record(
-            identity.id,
-            State.IN_FLIGHT,
-            "",
-            1,
-            identity.owner,
-            call.fingerprint,
-            call.rule.policy,
-            0,
+            identity.id, State.IN_FLIGHT, "", 1, identity.owner, guarded.fingerprint, policy, 0
         )
-        flight = _Flight(record, sighting, asyncio.get_running_loop().create_future())
+        own = _InFlight(record, result, asyncio.get_running_loop().create_future())
         try:
             try:
-                step = await self._wait_for_turn(call, flight) or await self._by_record(call)
+                step = await self._wait_for_turn(guarded, own) or await self._by_record(guarded)
             except Unavailable:
                 count("database_unavailable")
                 return
             count((Step.FORWARD if step is Step.TAKE_OVER else step).value)
-            # The store keeps the first answer for a key, and ignores this one if there is a record.
+            # The store keeps the first response for a key, and ignores this one if it has a record.
             if step is not Step.REPLAY and not identity.if_absent:
                 with suppress(Unavailable, Overloaded):
-                    await self._note(call, await sighting, is_first=step is Step.FORWARD)
+                    await self._store_result(guarded, await result, is_first=step is Step.FORWARD)
         finally:
-            if self._flights.get(identity.id) is flight:
-                del self._flights[identity.id]
-            flight.noted.set_result(None)
+            if self._in_flight.get(identity.id) is own:
+                del self._in_flight[identity.id]
+            own.stored.set_result(None)
 
-    async def _wait_for_turn(self, call: GuardedRequest, flight: _Flight) -> Step | None:
-        """The step, if a request that is still on its way decides it."""
-        give_up = time.monotonic() + call.rule.wait
-        while (first := self._flights.setdefault(call.identity.id, flight)) is not flight:
-            if not first.sighting.done():
-                step = await self._judge.decide(call, first.record)
+    async def _wait_for_turn(self, guarded: GuardedRequest, own: _InFlight) -> Step | None:
+        """The step, if it is decided by an earlier request that is still at the backend."""
+        give_up = time.monotonic() + guarded.rule.wait
+        while (first := self._in_flight.setdefault(guarded.identity.id, own)) is not own:
+            if not first.result.done():
+                step = await self._inspector.decide(guarded, first.record)
                 if step is not Step.WAIT:
                     return step
-                await asyncio.wait([first.sighting], timeout=max(give_up - time.monotonic(), 0))
-                if not first.sighting.done():
+                await asyncio.wait([first.result], timeout=max(give_up - time.monotonic(), 0))
+                if not first.result.done():
                     return step
-            await asyncio.wait([first.noted])
+            await asyncio.wait([first.stored])
         return None
 
-    async def _by_record(self, call: GuardedRequest) -> Step:
-        store, identity = self._store, call.identity
+    async def _by_record(self, guarded: GuardedRequest) -> Step:
+        store, identity = self._store, guarded.identity
         records, doubt = await asyncio.gather(
             find(store, identity), store.shadow.read_doubt(identity.id)
         )
-        if found := await self._judge.choose(call, records) or doubt:
-            return await self._judge.decide(call, found)
+        if found := await self._inspector.choose(guarded, records) or doubt:
+            return await self._inspector.decide(guarded, found)
         if identity.if_absent:
             raise identity.if_absent
         return Step.FORWARD
 
-    async def _note(
-        self, call: GuardedRequest, seen: Seen | NotSent | ResponseLost, *, is_first: bool
+    async def _store_result(
+        self, guarded: GuardedRequest, result: ForwardResult, *, is_first: bool
     ) -> None:
-        if isinstance(seen, Seen):
-            event = await self._judge.classify(call, seen.response, is_whole=seen.is_whole)
-            if event is Event.SUCCEED and seen.is_whole:
-                response = replays.to_store(seen.response, call.request.accept_encoding)
-                await self._store.shadow.add_completed(
-                    AttemptResult(
-                        call.new_claim(), event, status=response.status, response=response
-                    )
-                )
+        if isinstance(result, CopiedResponse):
+            event = await self._inspector.classify(guarded, result.response, result.is_whole)
+            if event is Event.SUCCEED and result.is_whole:
+                response = replays.to_store(result.response, guarded.request.accept_encoding)
+                success = AttemptResult(guarded.new_claim(), event, "", response.status, response)
+                await self._store.shadow.add_completed(success)
         else:
-            event = Event.NO_EFFECT if isinstance(seen, NotSent) else Event.LOSE_TRACK
+            event = Event.NO_EFFECT if isinstance(result, NotSent) else Event.LOSE_TRACK
         if event is Event.LOSE_TRACK and is_first:
-            await self._store.shadow.note_doubt(call.new_claim())
+            await self._store.shadow.note_doubt(guarded.new_claim())

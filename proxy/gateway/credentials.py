@@ -1,4 +1,8 @@
-"""Who is calling, by a token or by `authorize`. A replay never meets the backend's own checks."""
+"""Verifying who is calling, by a token (`jwt`) or by asking the backend (`authorize`).
+
+A replay never reaches the backend, and so escapes its checks. With these, a caller whose credential
+has been revoked or has expired gets no replay, and one whose credential was refreshed still does.
+"""
 
 import json
 from collections.abc import Iterable
@@ -33,7 +37,7 @@ _NOT_ASKED_WITH = NOT_FORWARDED | {
 
 
 class Unauthorized(Exception):
-    """The backend refused the caller, who gets that answer."""
+    """`authorize` refused the caller, who gets that response."""
 
     def __init__(self, response: Response) -> None:
         self.response = response
@@ -49,7 +53,7 @@ class Credentials:
 
     async def vouch(
         self,
-        caller: IncomingRequest,
+        incoming: IncomingRequest,
         rule: Rule,
         sources: Sources,
         also: Iterable[Selector],
@@ -66,13 +70,13 @@ class Credentials:
         with trace.span("authorize"):
             return {
                 **vouched,
-                **await self._authorize(caller, rule, rule.authorize.path, selectors),
+                **await self._authorize(incoming, rule, rule.authorize.path, selectors),
             }
 
     async def _verify(
-        self, rule: Rule, check: Jwt, sources: Sources, selectors: list[Selector]
+        self, rule: Rule, jwt: Jwt, sources: Sources, selectors: list[Selector]
     ) -> Vouched:
-        claims, vouched = await self._verifier.claims(check, sources.headers), {}
+        claims, vouched = await self._verifier.claims(jwt, sources.headers), {}
         for each in selectors:
             if each.source == "jwt":
                 vouched[each] = values = claim_texts(claims, each.name)
@@ -81,12 +85,12 @@ class Credentials:
         return vouched
 
     async def _authorize(
-        self, caller: IncomingRequest, rule: Rule, path: str, selectors: list[Selector]
+        self, incoming: IncomingRequest, rule: Rule, path: str, selectors: list[Selector]
     ) -> Vouched:
         selectors = [each for each in selectors if each.source != "jwt"]
         reads_body = any(each.source == "auth_body" for each in selectors)
         dropped = _NOT_ASKED_WITH | {b"accept-encoding"} if reads_body else _NOT_ASKED_WITH
-        fields = caller.fields(self._backend, dropped)
+        fields = incoming.fields(self._backend, dropped)
         try:
             response = await self._fetch(
                 OutboundRequest("GET", path, fields, timeout_s=rule.timeout)

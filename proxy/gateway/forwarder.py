@@ -1,26 +1,24 @@
-"""The engine's way to send: one guarded request to the backend, and its answer into memory.
+"""Sends a guarded request to the backend, and reads the response into memory."""
 
-The backend, as the configuration describes it.
-"""
-
+import asyncio
 import ssl
-from functools import partial
 from typing import NamedTuple
 
 from proxy.config.settings import Upstream
-from proxy.engine.request import GuardedRequest, Receive
+from proxy.engine.request import GuardedRequest
 from proxy.errors import SetupError
+from proxy.gateway.passthrough import stream_response
 from proxy.http.client import Client, Exchange
 from proxy.http.client_connection import Head
 from proxy.http.request import NOT_FORWARDED, IncomingRequest
 from proxy.messages import Response
 
 _REPLACED = NOT_FORWARDED | {b"x-idempotency-attempt"}
-_REPLACED_TO_ASK_UNENCODED = _REPLACED | {b"accept-encoding"}
+_REPLACED_IF_UNENCODED = _REPLACED | {b"accept-encoding"}
 
 
-class Unread(NamedTuple):
-    """The rest of an answer that is too large to keep."""
+class _Unread(NamedTuple):
+    """The rest of a response that is too large to store."""
 
     head: Head
     exchange: Exchange
@@ -30,55 +28,63 @@ class Unread(NamedTuple):
 
 
 class HttpForwarder:
-    __slots__ = ("_backend", "_call", "_caller", "_max_answer_bytes")
+    __slots__ = ("_backend", "_guarded", "_incoming", "_max_bytes", "was_sent")
 
     def __init__(
-        self, caller: IncomingRequest, call: GuardedRequest, backend: Client, max_answer_bytes: int
+        self, incoming: IncomingRequest, guarded: GuardedRequest, backend: Client, max_bytes: int
     ) -> None:
-        self._caller, self._call, self._backend = caller, call, backend
-        self._max_answer_bytes = max_answer_bytes
+        self._incoming, self._guarded, self._backend = incoming, guarded, backend
+        self._max_bytes, self.was_sent = max_bytes, False
 
     @property
     def has_caller_left(self) -> bool:
-        return not self._caller.connection.is_open
+        return not self._incoming.connection.is_open
 
-    async def send(self, attempt: str, traceparent: bytes | None, not_after: float) -> Receive:
-        caller, backend, unencoded = self._caller, self._backend, self._call.rule.ask_unencoded
-        replaced = _REPLACED_TO_ASK_UNENCODED if unencoded else _REPLACED
-        fields = caller.fields(backend, replaced | {b"traceparent"} if traceparent else replaced)
+    async def forward(self, attempt: str, traceparent: bytes | None, not_after: float) -> Response:
+        incoming, guarded, backend = self._incoming, self._guarded, self._backend
+        replaced = _REPLACED_IF_UNENCODED if guarded.rule.ask_unencoded else _REPLACED
+        fields = incoming.fields(backend, replaced | {b"traceparent"} if traceparent else replaced)
         fields.append((b"X-Idempotency-Attempt", attempt.encode()))
-        if unencoded and "Accept-Encoding" in caller.headers:  # so any caller can read the replay
-            fields.append((b"Accept-Encoding", b"identity"))
+        if guarded.rule.ask_unencoded and "Accept-Encoding" in incoming.headers:
+            fields.append((b"Accept-Encoding", b"identity"))  # Any caller can then read a replay.
         if traceparent:
             fields.append((b"traceparent", traceparent))
-        request = caller.request(backend, fields, self._call.request.body.content)
-        head_only = caller.method == "HEAD"
+        request = incoming.request(backend, fields, guarded.request.body.content)
+        head_only = incoming.method == "HEAD"
         exchange = await backend.send(request, not_after=not_after, head_only=head_only)
-        return partial(self._receive, exchange)
+        self.was_sent = True  # Nothing waits between the write and this line.
 
-    async def _receive(self, exchange: Exchange) -> Response:
         rest = None
         try:
-            head, most, reservation = (
-                await exchange.head,
-                self._max_answer_bytes,
-                self._call.reservation,
-            )
-            body = bytearray()
-            is_too_large = (head.length or 0) > most
+            head, body = await exchange.head, bytearray()
+            is_too_large = (head.length or 0) > self._max_bytes
             while not (is_too_large or head.body.at_eof()) and (data := await head.body.readany()):
                 body += data
-                if not (is_too_large := len(body) > most):
-                    await reservation.take_for_answer(len(data))
+                if not (is_too_large := len(body) > self._max_bytes):
+                    await guarded.reservation.reserve_for_response(len(data))
             if is_too_large:
-                rest = Unread(head, exchange)
+                rest = _Unread(head, exchange)
             elif head.start:
-                await reservation.take_for_answer(len(head.start))
+                await guarded.reservation.reserve_for_response(len(head.start))
             content = head.start or bytes(body)
             return Response(head.status, head.headers, content, head.reason, False, rest)
         finally:
             if rest is None:
                 exchange.close()
+
+
+async def stream_rest(incoming: IncomingRequest, response: Response, deadline_s: float) -> None:
+    """Passes on a response that was too large to store, for at most one more `deadline`."""
+    rest = response.rest
+    assert isinstance(rest, _Unread)
+    incoming.connection.on_lost = rest.close
+    deadline = asyncio.get_running_loop().call_later(deadline_s, rest.close)
+    try:
+        if incoming.connection.is_open:
+            await stream_response(incoming, rest.head, response.body)
+    finally:
+        deadline.cancel()
+        rest.close()
 
 
 def client_for(upstream: Upstream) -> Client:

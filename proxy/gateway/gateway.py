@@ -1,117 +1,184 @@
-"""Sends each request down its path: guarded, shadowed, looked up or straight through."""
+"""Routes each request, takes it down its path, and sends and reports the reply."""
 
+import json
 import time
 
 from proxy.config import Settings
 from proxy.engine.capacity import Capacity, Reservation
-from proxy.errors import Problem
-from proxy.gateway import responses
-from proxy.gateway.credentials import Credentials
-from proxy.gateway.engine import Engine
-from proxy.gateway.forwarder import HttpForwarder
-from proxy.gateway.intake import Intake, may_have_key
-from proxy.gateway.lookup import Lookup, lookup_asked
+from proxy.engine.guard import Guard
+from proxy.engine.request import Reply
+from proxy.engine.shadow import ShadowObserver
+from proxy.errors import Problem, Unavailable
+from proxy.gateway.credentials import Unauthorized
+from proxy.gateway.errors import error_response, own_response
+from proxy.gateway.forwarder import HttpForwarder, stream_rest
+from proxy.gateway.intake import Intake
 from proxy.gateway.passthrough import Passthrough
 from proxy.gateway.shadow import Shadow
 from proxy.http.client import Client
 from proxy.http.request import IncomingRequest
-from proxy.messages import Fetch
+from proxy.messages import Response, ascii_path
+from proxy.rules.cors import preflight
 from proxy.rules.identity import NotGuarded
 from proxy.rules.route_tables import Route
+from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
+from proxy.store.route_tables import RouteTables
 from proxy.telemetry import metrics
-from proxy.telemetry.traces import Tracer
+from proxy.telemetry.logs import log
+from proxy.telemetry.traces import NO_TRACE, Trace, Tracer
 
 _WRITES = frozenset({"POST", "PUT", "PATCH", "DELETE"})
+_REFUSALS = (Problem, Unauthorized, Unavailable)
 
 
 class Gateway:
     def __init__(
-        self, settings: Settings, engine: Engine, backend: Client, fetch: Fetch, tracer: Tracer
+        self,
+        settings: Settings,
+        route_tables: RouteTables,
+        intake: Intake,
+        guard: Guard,
+        observer: ShadowObserver,
+        backend: Client,
+        tracer: Tracer,
     ) -> None:
-        self._engine, self._backend, self._tracer = engine, backend, tracer
+        self._route_tables, self._intake, self._guard = route_tables, intake, guard
+        self._backend, self._tracer = backend, tracer
         self._limits = limits = settings.limits
-        # Apart, so that a trial can never crowd out a route that is enforced.
-        self._rooms = {
+        self._passthrough = Passthrough(backend, limits.read_timeout)
+        self.shadow = Shadow(intake, observer, self._passthrough, limits.response_body)
+        # Shadow mode has a capacity of its own, so that a trial never crowds out a real route.
+        self._capacity = {
             mode: Capacity(limits.in_flight, limits.buffered) for mode in ("enforce", "shadow")
         }
-        self._credentials = Credentials(backend, fetch)
-        self._intake = Intake(engine.judge, self._credentials, backend, limits)
-        self._passthrough = Passthrough(backend, limits.read_timeout)
-        self._shadow = Shadow(
-            self._intake, engine.observer, self._passthrough, limits.response_body
-        )
-        self._lookup = Lookup(self._intake, engine.guard)
-        self.is_open = False  # until the schema and the rules have been checked
-        self.apply(settings)
 
-    def apply(self, settings: Settings) -> None:
-        self._credentials.apply(settings.rules)
-        self._with_lookup = tuple(rule for rule in settings.rules if rule.lookup)
+    async def handle(self, incoming: IncomingRequest) -> None:
+        routing, method = self._route_tables.routing, incoming.method
+        is_read = method == "GET" or method == "OPTIONS"
+        if is_read and (route := routing.lookup_route(incoming.path)):
+            if method == "GET":
+                return await self._look_up(incoming, route)
+            if route.rule.cors and "Access-Control-Request-Method" in incoming.headers:
+                return await _send_preflight(incoming, route.rule)
 
-    @property
-    def has_work_left(self) -> bool:
-        """Work that goes on after its caller has been answered."""
-        return bool(self._engine.attempts.open or self._shadow.observations)
-
-    async def handle(self, caller: IncomingRequest) -> None:
-        routing = self._engine.route_tables.routing
-        if self._with_lookup and (asked := lookup_asked(self._with_lookup, caller)):
-            head, route = (
-                Sources(caller.headers, caller.query, asked.path_values),
-                routing.lookup_route(asked),
-            )
-            its_reservation = Reservation(self._rooms[route.rule.mode], route.rule, head)
-            await self._lookup.response(caller, route, head, its_reservation, is_open=self.is_open)
-            return
-        found = routing.route(caller.method, caller.path)
+        route = routing.route(method, incoming.path)
+        rule = route.rule if route else None
         try:
-            if found and (reservation := self._ticket_if_guarded(caller, found)):
-                try:
-                    if found.rule.mode == "shadow":
-                        await self._shadow.relay(caller, found, reservation, is_open=self.is_open)
-                        return
-                    if await self._enforce(caller, found, reservation):
-                        return
-                finally:
-                    reservation.release()
-            if found and found.rule.is_fallback:  # it is only for requests with a key
-                found = None
-            caller.check()
-            if caller.method in _WRITES:
+            if route and await self._handle_if_guarded(incoming, route):
+                return None
+            if rule and rule.is_fallback:  # `unmatched` is only for requests that have a key.
+                rule = None
+            incoming.check()
+            if method in _WRITES:
                 metrics.UNGUARDED_WRITES.inc()
-            await self._passthrough.relay(caller, found.rule.name if found else "none")
+            await self._passthrough.relay(incoming, rule.name if rule else "none")
         except Problem as problem:
-            rule = found.rule if found else None
             metrics.requests(rule.name if rule else "none", problem.code).inc()
-            await responses.send_own(caller, rule, responses.refusal(problem))
+            await _send_own(incoming, rule, error_response(problem))
 
-    def _ticket_if_guarded(self, caller: IncomingRequest, found: Route) -> Reservation | None:
-        rule, head = found.rule, Sources(caller.headers, caller.query, found.path_values)
-        if rule.mode != "off" and (rule.required or may_have_key(found, head)):
-            return Reservation(self._rooms[rule.mode], rule, head)
-        return None
-
-    async def _enforce(
-        self, caller: IncomingRequest, found: Route, reservation: Reservation
-    ) -> bool:
-        """False if the request turns out to need no key and to have none."""
-        rule, began_at, keyed = found.rule, time.monotonic(), None
-        trace = self._tracer.begin(caller.method, rule.name, caller.headers)
-        try:
-            caller.check()
-            request = await self._intake.read(caller, found, reservation)
-            if (keyed := await self._intake.find_key(found, request, reservation)) is None:
-                raise NotGuarded
-            call = await self._intake.identify(caller, keyed, reservation, trace)
-            if not self.is_open:
-                raise Problem("database_unavailable")
-            line = HttpForwarder(caller, call, self._backend, self._limits.response_body)
-            reply = await self._engine.guard.response(call, line)
-        except NotGuarded:
-            trace.end("passthrough", None)
+    async def _handle_if_guarded(self, incoming: IncomingRequest, route: Route) -> bool:
+        """False if the request needs no key and turns out to have none."""
+        rule, head = route.rule, Sources(incoming.headers, incoming.query, route.path_values)
+        if rule.mode == "off" or not (rule.required or route.may_have_key(head)):
             return False
-        except responses.REFUSALS as error:
-            reply = responses.refused(error, rule)
-        await responses.send(caller, rule, reply, keyed and keyed.key.text, trace, began_at)
-        return True
+        reservation = Reservation(self._capacity[rule.mode], rule, head)
+        try:
+            if rule.mode == "shadow":
+                await self.shadow.relay(incoming, route, reservation)
+                return True
+
+            began_at, key = time.monotonic(), None
+            trace = self._tracer.begin(incoming.method, rule.name, incoming.headers)
+            try:
+                incoming.check()
+                request = await self._intake.read(incoming, rule, reservation)
+                keys = await self._intake.find_keys(route, request, reservation)
+                key = keys.found[0].key.text
+                guarded = await self._intake.identify(incoming, request, keys, reservation, trace)
+                limit = self._limits.response_body
+                forwarder = HttpForwarder(incoming, guarded, self._backend, limit)
+                reply = await self._guard.handle(guarded, forwarder)
+            except NotGuarded:
+                trace.end("passthrough", None)
+                return False
+            except _REFUSALS as error:
+                reply = _refusal(error, rule)
+            await _send(incoming, rule, reply, key, trace, began_at)
+            return True
+        finally:
+            reservation.release()
+
+    async def _look_up(self, incoming: IncomingRequest, route: Route) -> None:
+        """Tells a caller the state of its key, and never shows a stored response."""
+        rule, head = route.rule, Sources(incoming.headers, incoming.query, route.path_values)
+        reservation = Reservation(self._capacity[rule.mode], rule, head)
+        began_at, key = time.monotonic(), None
+        try:
+            incoming.check()
+            reservation.reserve_slot()
+            identity = await self._intake.identify_lookup(incoming, route, head)
+            key = identity.key.text
+            record = await self._guard.look_up(identity)
+            body = json.dumps({"state": record.state.public, "status": record.status}).encode()
+            headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
+            reply = Reply("looked_up", record.attempt, own_response(200, headers, body))
+        except _REFUSALS as error:
+            reply = _refusal(error, rule)
+        finally:
+            reservation.release()
+        await _send(incoming, rule, reply, key, NO_TRACE, began_at)
+
+
+def _refusal(error: Problem | Unauthorized | Unavailable, rule: Rule) -> Reply:
+    if isinstance(error, Unauthorized):
+        return Reply("unauthorized", None, error.response)
+    if isinstance(error, Unavailable):
+        return Reply("database_unavailable", None)
+    return Reply(error.code, None, error_response(error, rule))
+
+
+async def _send(
+    incoming: IncomingRequest,
+    rule: Rule,
+    reply: Reply,
+    key: str | None,
+    trace: Trace,
+    began_at: float,
+) -> None:
+    """Sends the reply to a guarded request, and reports it in the metrics, trace and log."""
+    outcome, attempt, response = reply
+    response = response or error_response(Problem(outcome), rule)
+    duration_s = time.monotonic() - began_at
+    metrics.requests(rule.name, outcome).inc()
+    metrics.request_duration(rule.name).observe(duration_s)
+    trace.end(outcome, response.status)
+    log.info(
+        "request",
+        route=rule.name,
+        method=incoming.method,
+        path=ascii_path(incoming.path),
+        key=key,
+        outcome=outcome,
+        status=response.status,
+        duration_ms=int(duration_s * 10_000) / 10,
+        attempt=attempt,
+    )
+    if response.rest is not None:
+        await stream_rest(incoming, response, rule.deadline)
+    else:
+        # The backend's response to this very request has CORS headers of its own.
+        await _send_own(incoming, None if outcome == "forwarded" else rule, response)
+
+
+async def _send_own(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
+    if rule and rule.cors:
+        response = rule.cors.applied(response, incoming.headers.get("Origin"))
+    incoming.respond(response)
+    await incoming.connection.drain()
+
+
+async def _send_preflight(incoming: IncomingRequest, rule: Rule) -> None:
+    asked = ", ".join(incoming.headers.getall("Access-Control-Request-Headers", ()))
+    allowed = preflight(b"GET", asked.encode(errors="surrogateescape"))
+    await _send_own(incoming, rule, own_response(allowed.status, allowed.headers, b""))

@@ -1,19 +1,19 @@
-"""From a caller's bytes to a Call: admit, read, find the key, and learn who is calling.
+"""From a caller's bytes to a GuardedRequest: read the body, find the key, learn who is calling.
 
-Reading a guarded request's body into memory, within the limits.
+Each step raises Problem. While a route's key scheme is being changed, the last two steps are taken
+under every scheme that applies (see rules/route_tables.py).
 """
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from aiohttp import EMPTY_PAYLOAD
 
-from proxy.bodies.fingerprint import ParsedBody
+from proxy.bodies.fingerprint import fingerprint
 from proxy.config.settings import Limits
 from proxy.engine.capacity import Reservation
-from proxy.engine.inspector import BodyInspector, fingerprint_of
+from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
 from proxy.errors import Problem
 from proxy.gateway.credentials import Credentials
@@ -23,261 +23,208 @@ from proxy.http.request_reader import BROKEN
 from proxy.http.server_connection import BodyBroken
 from proxy.messages import Body, Request
 from proxy.rules import identity, keys
-from proxy.rules.identity import Identity, NotGuarded
-from proxy.rules.keys import Key
+from proxy.rules.identity import FoundKey, Identity, NotGuarded
 from proxy.rules.remembered import remembered
-from proxy.rules.route_tables import OtherScheme, Route
+from proxy.rules.route_tables import Route
 from proxy.rules.rule import Rule
-from proxy.rules.selectors import Sources, Vouched
+from proxy.rules.selectors import Sources
 from proxy.telemetry.logs import log
 from proxy.telemetry.traces import NO_TRACE, Trace
 
-_SHARED = "a request has no scope value; all such callers share their keys and answers"
-_SESSION = "a request with a Cookie and no scope value was refused, lest sessions share answers"
-_UNPROTECTED = "a request was refused, since an earlier key scheme reads what the route lacks"
-_CURES = {
-    _UNPROTECTED: "put the route's `jwt` or `authorize` back; `doctor` says until when",
-    _SHARED: "set scope to what identifies a caller, and scope_required: true",
-    _SESSION: "set scope: cookie:NAME, with the name of the session's cookie",
-}
+_MAX_PIECES = 1024  # Arbitrary. Tiny pieces of a body cost more memory than their bytes do.
+
+# What is logged, once for each route, with the setting that resolves it.
+_SHARED = (
+    "a request has no scope value; all such callers share their keys and answers",
+    "set scope to what identifies a caller, and scope_required: true",
+)
+_SESSION = (
+    "a request with a Cookie and no scope value was refused, so that sessions share no answers",
+    "set scope: cookie:NAME, with the name of the session's cookie",
+)
+_UNPROTECTED = (
+    "a request was refused, since an earlier key scheme reads what the route lacks",
+    "put the route's `jwt` or `authorize` back; `doctor` says until when",
+)
 
 
-class OtherKey(NamedTuple):
-    """The key that a request has under a scheme besides its rule's own."""
-
-    other: OtherScheme
-    key: Key
-    sources: Sources
-
-
-class Keyed(NamedTuple):
-    """A request with a valid key, from a caller who is not yet known."""
+class Keys(NamedTuple):
+    """The valid keys that a request has, before it is known who is calling."""
 
     route: Route
-    request: Request
-    key: Key
     sources: Sources
-    examined: ParsedBody
-    others: Sequence[OtherKey] = ()
-    # Set if the rule's own scheme finds no valid key. `key` is then that of another scheme.
-    refusal: Problem | NotGuarded | None = None
-
-
-def may_have_key(route: Route, head: Sources) -> bool:
-    """As far as can be told before the body is read."""
-    if keys.may_offer(route.rule.key_scheme, head):
-        return True
-    return any(
-        keys.may_offer(each.scheme, head._replace(path=each.path_values)) for each in route.others
-    )
+    found: list[FoundKey]  # never empty; the rule's own comes first, unless there is a `refusal`
+    refusal: Problem | NotGuarded | None  # what the rule's own scheme makes of the request
+    body_digest: bytes = b""
 
 
 class Intake:
-    """Each step raises Problem."""
-
     def __init__(
-        self, judge: BodyInspector, credentials: Credentials, backend: Client, limits: Limits
+        self, inspector: BodyInspector, credentials: Credentials, backend: Client, limits: Limits
     ) -> None:
-        self._judge, self._credentials, self._backend = judge, credentials, backend
+        self._inspector, self._credentials, self._backend = inspector, credentials, backend
         self._limits = limits
         self._warned: set[tuple[str, str]] = set()
+        self.is_open = False  # until the database has been migrated and the rules have joined
 
     async def read(
-        self, caller: IncomingRequest, found: Route, reservation: Reservation
+        self, incoming: IncomingRequest, rule: Rule, reservation: Reservation
     ) -> Request:
-        caller.check_target(self._backend)
-        if size := caller.declared_length:
-            # The cheapest refusal: the body has not been awaited, nor hashed if it is here.
+        """After a Problem, what has been read is still in `incoming.received`."""
+        incoming.check_target(self._backend)
+        if size := incoming.declared_length:
+            # This is the cheapest time to refuse: the body has been neither awaited nor hashed.
             if size > self._limits.request_body:
-                raise too_large(self._limits)
+                raise self._too_large()
             reservation.check_room(size)
-            self._judge.check_room(size, found.rule.policy, found.rule.body_fields, reservation)
-        body = await read_body(caller, reservation, self._limits)
-        host = caller.host_at(self._backend)
-        return Request(
-            caller.method, caller.path, caller.query, caller.headers, found.path_values, body, host
-        )
+            self._inspector.check_room(size, rule, reservation)
+        if incoming.body is EMPTY_PAYLOAD:  # All of it came with the head.
+            reservation.reserve_bytes(len(incoming.received[0]))
+        else:
+            await self._read_stream(incoming, reservation)
+        # The slot is taken last, so that a slow sender holds only the bytes that it has sent.
+        reservation.reserve_slot()
 
-    async def find_key(
-        self, route: Route, request: Request, reservation: Reservation
-    ) -> Keyed | None:
-        """None if it has no key, and needs none."""
-        rule, refusal = route.rule, cast(Problem | NotGuarded | None, None)
-        others = await self._other_keys(route, request, reservation) if route.others else ()
-        examined = await self._judge.examine(
-            request.body, rule.policy, rule.body_fields, reservation
-        )
-        sources = Sources(request.headers, request.query, route.path_values, examined.fields)
+        headers = incoming.headers
+        encoding = ",".join(headers.getall("Content-Encoding", ()))
+        body = Body(incoming.received[0], headers.get("Content-Type", ""), encoding)
+        host = incoming.host_at(self._backend)
+        return Request(incoming.method, incoming.path, incoming.query, headers, body, host)
+
+    async def find_keys(self, route: Route, request: Request, reservation: Reservation) -> Keys:
+        """Raises NotGuarded if the request has no key, and needs none."""
+        rule, parse = route.rule, self._inspector.parse
+        others = await self._other_keys(route, request, reservation) if route.others else []
+        parsed = await parse(request.body, rule.policy, rule.body_fields, reservation)
+        sources = Sources(request.headers, request.query, route.path_values, parsed.fields)
         try:
-            if examined.unreadable:
-                detail = f"This route reads fields of the body, but {examined.unreadable}."
+            if parsed.unreadable:
+                detail = f"This route reads fields of the body, but {parsed.unreadable}."
                 raise Problem("request_invalid", detail)
-            if (offered := keys.offered_keys(rule.key_scheme, sources)) or rule.required:
-                key = keys.valid_key(rule.key_scheme, offered, rule.max_key_length)
-                return Keyed(route, request, key, sources, examined, others)
-            if not others:
-                return None
-            refusal = NotGuarded()
-        except Problem as problem:
+            if not (offered := keys.offered_keys(rule.key_scheme, sources)) and not rule.required:
+                raise NotGuarded
+            key = keys.valid_key(rule.key_scheme, offered, rule.max_key_length)
+        except (Problem, NotGuarded) as refusal:
             if not others:
                 raise
-            # It may be a retry of a request that an earlier scheme accepted.
-            examined = await self._judge.examine(request.body, rule.policy, (), reservation)
-            refusal = problem
-        return Keyed(route, request, others[0].key, sources, examined, others, refusal)
+            # It may be the retry of a request that an earlier scheme accepted.
+            parsed = await parse(request.body, rule.policy, (), reservation)
+            return Keys(route, sources, others, refusal, parsed.digest)
+        own = FoundKey(rule.key_scheme, rule.scheme_mark, key, sources)
+        return Keys(route, sources, [own, *others], None, parsed.digest)
 
     async def identify(
-        self, caller: IncomingRequest, keyed: Keyed, reservation: Reservation, trace: Trace
+        self,
+        incoming: IncomingRequest,
+        request: Request,
+        its_keys: Keys,
+        reservation: Reservation,
+        trace: Trace,
     ) -> GuardedRequest:
-        rule, request = keyed.route.rule, keyed.request
-        who, sources = await self._identity(caller, keyed, trace)
+        rule = its_keys.route.rule
+        caller, sources = await self._identify_caller(incoming, its_keys, trace)
+        digest = fingerprint(request.method, request.path, request.query, its_keys.body_digest)
         values = remembered(rule, sources) if rule.remember else {}
-        fingerprint = fingerprint_of(request, keyed.examined)
-        return GuardedRequest(rule, request, who, fingerprint, values, reservation, trace)
+        return GuardedRequest(rule, request, caller, digest, values, reservation, trace)
 
     async def identify_lookup(
-        self, caller: IncomingRequest, route: Route, sources: Sources
+        self, incoming: IncomingRequest, route: Route, sources: Sources
     ) -> Identity:
         """For a GET on `lookup`, whose path holds the key."""
-        rule, asked_for, others, refusal = route.rule, sources.path["key"], [], None
+        rule, asked, found, refusal = route.rule, sources.path["key"], [], None
+        try:
+            offered = keys.as_offered(rule.key_scheme, asked)
+            key = keys.valid_key(rule.key_scheme, offered, rule.max_key_length)
+            found.append(FoundKey(rule.key_scheme, rule.scheme_mark, key, sources))
+        except Problem as problem:
+            refusal = problem
         for other in route.others:
             with suppress(Problem):
-                key = keys.valid_key(other.scheme, keys.as_offered(other.scheme, asked_for))
-                others.append(OtherKey(other._replace(is_active=False), key, sources))
+                key = keys.valid_key(other.scheme, keys.as_offered(other.scheme, asked))
+                found.append(FoundKey(other.scheme, other.mark, key, sources))
+        if refusal and not found:
+            raise refusal
+        its_keys = Keys(route, sources, found, refusal)
+        return (await self._identify_caller(incoming, its_keys, NO_TRACE))[0]
+
+    async def _read_stream(self, incoming: IncomingRequest, reservation: Reservation) -> None:
+        pieces = incoming.received
+        incoming.invite_body()
+        size = joined = 0
         try:
-            offered = keys.as_offered(rule.key_scheme, asked_for)
-            key = keys.valid_key(rule.key_scheme, offered, rule.max_key_length)
-        except Problem as problem:
-            if not others:
-                raise
-            refusal = problem
-        keyed = Keyed(
-            route, cast(Request, None), key, sources, cast(ParsedBody, None), others, refusal
-        )
-        return (await self._identity(caller, keyed, NO_TRACE))[0]
+            async with asyncio.timeout(self._limits.read_timeout):
+                while data := await incoming.body.readany():
+                    pieces.append(data)
+                    size += len(data)
+                    if size > self._limits.request_body:
+                        raise self._too_large()
+                    reservation.reserve_bytes(len(data))
+                    if len(pieces) - joined == _MAX_PIECES:
+                        pieces[joined:] = [b"".join(pieces[joined:])]
+                        joined += 1
+        except TimeoutError:
+            raise Problem("request_timeout") from None
+        except BodyBroken:
+            raise Problem("request_invalid", BROKEN) from None
+        pieces[:] = [b"".join(pieces)]
+
+    def _too_large(self) -> Problem:
+        detail = f"The request body is over {self._limits.request_body} bytes."
+        return Problem("body_too_large", detail)
 
     async def _other_keys(
         self, route: Route, request: Request, reservation: Reservation
-    ) -> list[OtherKey]:
+    ) -> list[FoundKey]:
         """A scheme that would have refused the request has no record of it, and is left out."""
         found = []
         for other in route.others:
             scheme, fields = other.scheme, {}
             if scheme.body_fields:
-                examined = await self._judge.examine(
+                parsed = await self._inspector.parse(
                     request.body, route.rule.policy, scheme.body_fields, reservation
                 )
-                if examined.unreadable:
-                    continue
-                fields = examined.fields
+                fields = parsed.fields
             sources = Sources(request.headers, request.query, other.path_values, fields)
             if offered := keys.offered_keys(scheme, sources):
                 with suppress(Problem):
-                    found.append(OtherKey(other, keys.valid_key(scheme, offered), sources))
+                    key = keys.valid_key(scheme, offered)
+                    found.append(FoundKey(scheme, other.mark, key, sources, other.is_active))
         return found
 
-    async def _identity(
-        self, caller: IncomingRequest, keyed: Keyed, trace: Trace
+    async def _identify_caller(
+        self, incoming: IncomingRequest, its_keys: Keys, trace: Trace
     ) -> tuple[Identity, Sources]:
-        route, _, key, sources, _, others, refusal = keyed
+        """Also gives the sources, now with the values that `jwt` and `authorize` vouch for."""
+        route, sources, found, refusal, _ = its_keys
         rule = route.rule
         if route.missing_field:
-            self._warn_once(rule, _UNPROTECTED)
+            self._warn_once(rule, *_UNPROTECTED)
             raise Problem("outcome_unknown")
-        if not (has_caller := identity.names_a_caller(rule.key_scheme, sources)):
-            try:
-                self._check_anonymous(rule, sources, key)
-            except Problem as problem:
-                others = [o for o in others if identity.names_a_caller(o.other.scheme, o.sources)]
-                if not others:
-                    raise
-                refusal = problem
+
+        has_caller = identity.names_a_caller(rule.key_scheme, sources)
+        if not has_caller and not identity.may_be_anonymous(rule, sources, found[0].key):
+            if rule.scope_required == "with_cookies":
+                self._warn_once(rule, *_SESSION)
+            # An earlier scheme may know this caller, who can then still have its replay.
+            found = [each for each in found if identity.names_a_caller(each.scheme, each.sources)]
+            refusal = Problem("scope_missing")
+            if not found:
+                raise refusal
+        elif not has_caller and rule.scope:  # With no scope, callers share their keys on purpose.
+            self._warn_once(rule, *_SHARED)
+
         if rule.jwt or rule.authorize:
-            also = [name for each in others for name in each.other.scheme.vouched_selectors]
-            vouched = await self._credentials.vouch(caller, rule, sources, also, trace)
+            also = [selector for each in found for selector in each.scheme.vouched_selectors]
+            vouched = await self._credentials.vouch(incoming, rule, sources, also, trace)
             sources = sources._replace(vouched=vouched)
-        own = identity.identify(rule.key_scheme, rule.scheme_mark, sources, key)
-        if others:
-            own = _with_others(own, others, sources.vouched, has_caller, refusal)
-        return own, sources
+            found = [each.with_vouched(vouched) for each in found if each.can_read(vouched)]
+        if not self.is_open:
+            raise Problem("database_unavailable")
+        if len(found) == 1 and not refusal:
+            return found[0].identity(), sources
+        return identity.combine(found, refusal, has_caller=has_caller), sources
 
-    def _check_anonymous(self, rule: Rule, sources: Sources, key: Key) -> None:
-        if identity.may_be_anonymous(rule, sources, key):
-            if rule.key_scheme.scope:  # with none, callers share their keys on purpose
-                self._warn_once(rule, _SHARED)
-            return
-        if rule.scope_required == "with_cookies":
-            self._warn_once(rule, _SESSION)
-        raise Problem("scope_missing")
-
-    def _warn_once(self, rule: Rule, event: str) -> None:
+    def _warn_once(self, rule: Rule, event: str, fix: str) -> None:
         if (rule.name, event) not in self._warned:
             self._warned.add((rule.name, event))
-            log.warning(event, route=rule.name, cure=_CURES[event])
-
-
-def _with_others(
-    own: Identity,
-    others: Sequence[OtherKey],
-    vouched: Vouched,
-    has_caller: bool,
-    refusal: Problem | NotGuarded | None,
-) -> Identity:
-    found = []
-    for (scheme, mark, _, is_active, _), key, sources in others:
-        if all(vouched.get(each) for each in scheme.vouched_selectors):
-            is_hidden = has_caller and not (
-                identity.names_a_caller(scheme, sources) or identity.is_random_uuid(key)
-            )
-            its = identity.identify(scheme, mark, sources._replace(vouched=vouched), key)
-            found.append(its._replace(is_active=is_active, is_hidden=is_hidden))
-    if refusal is None:
-        return own._replace(others=tuple(found))
-    if not found:
-        raise refusal
-    first, *rest = sorted(found, key=lambda each: not each.is_active)
-    # Where the key is optional, another proxy may be guarding this request, so this one must too.
-    is_guarded = isinstance(refusal, NotGuarded) and first.is_active
-    return first._replace(others=tuple(rest), if_absent=None if is_guarded else refusal)
-
-
-_MAX_PIECES = 1024  # tiny pieces cost more than their bytes
-
-
-async def read_body(caller: IncomingRequest, reservation: Reservation, limits: Limits) -> Body:
-    """After a Problem, what was read is still in `caller.received`."""
-    if caller.body is not EMPTY_PAYLOAD:
-        await _read_stream(caller, reservation, limits)
-    else:
-        reservation.take_bytes(len(caller.received[0]))
-
-    # Slow senders hold only the bytes that they have sent, and none of these places.
-    reservation.take_place()
-    encoding = ",".join(caller.headers.getall("Content-Encoding", ()))
-    return Body(caller.received[0], caller.headers.get("Content-Type", ""), encoding)
-
-
-def too_large(limits: Limits) -> Problem:
-    return Problem("body_too_large", f"The request body is over {limits.request_body} bytes.")
-
-
-async def _read_stream(caller: IncomingRequest, reservation: Reservation, limits: Limits) -> None:
-    pieces = caller.received
-    caller.invite_body()
-    size = joined = 0
-    try:
-        async with asyncio.timeout(limits.read_timeout):
-            while data := await caller.body.readany():
-                pieces.append(data)
-                size += len(data)
-                if size > limits.request_body:
-                    raise too_large(limits)
-                reservation.take_bytes(len(data))
-                if len(pieces) - joined == _MAX_PIECES:
-                    pieces[joined:] = [b"".join(pieces[joined:])]
-                    joined += 1
-    except TimeoutError:
-        raise Problem("request_timeout") from None
-    except BodyBroken:
-        raise Problem("request_invalid", BROKEN) from None
-    pieces[:] = [b"".join(pieces)]
+            log.warning(event, route=rule.name, cure=fix)

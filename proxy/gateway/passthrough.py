@@ -1,6 +1,6 @@
 """Requests that no rule guards stream through, with back-pressure and without the database.
 
-After a 101, bytes flow both ways unread, until either side ends.
+That includes WebSockets: after a 101, bytes flow both ways unread, until either side ends.
 """
 
 import asyncio
@@ -18,14 +18,14 @@ from proxy.http.sockets import Peer, chunk
 from proxy.messages import Headers, Response, joined
 from proxy.telemetry import metrics
 
-# These requests have no key to keep.
+# The usual details of these errors tell the caller to keep its key, but these requests have none.
 _FULL = "The proxy is at its limit and sent nothing."
 _UNREACHABLE = "The request did not reach the backend."
 _FAILED = "The backend's answer was lost, and the request may have taken effect."
 
 
-class Witness(Protocol):
-    """Shadow mode's view of an answer that streams by."""
+class ResponseListener(Protocol):
+    """Shadow mode's view of a response that streams by."""
 
     def on_caller_lost(self, exchange: Exchange) -> None: ...
 
@@ -34,22 +34,22 @@ class Witness(Protocol):
 
 
 class Passthrough:
-    def __init__(self, backend: Client, patience_s: float) -> None:
-        self._backend, self._patience_s = backend, patience_s
+    def __init__(self, backend: Client, read_timeout_s: float) -> None:
+        self._backend, self._read_timeout_s = backend, read_timeout_s
 
     async def relay(
-        self, caller: IncomingRequest, route: str, witness: Witness | None = None
+        self, incoming: IncomingRequest, route: str, listener: ResponseListener | None = None
     ) -> None:
-        """Raises Problem if no answer has begun. After that, a failure breaks the connection."""
-        caller.check_target(self._backend)
-        if not caller.may_stream:
+        """Raises Problem if no response has begun. After that, a failure breaks the connection."""
+        incoming.check_target(self._backend)
+        if not incoming.may_stream:
             raise Overloaded("streams", _FULL)
-        exchange = await self._send(caller)
-        connection, upload = caller.connection, None
+        exchange = await self._send(incoming)
+        connection, upload = incoming.connection, None
         if not exchange.request_sent:
-            upload = asyncio.create_task(self._upload(caller, exchange))
+            upload = asyncio.create_task(self._upload(incoming, exchange))
         connection.on_lost = (
-            (lambda: witness.on_caller_lost(exchange)) if witness else exchange.close
+            (lambda: listener.on_caller_lost(exchange)) if listener else exchange.close
         )
         if not connection.is_open:
             connection.on_lost()
@@ -57,28 +57,28 @@ class Passthrough:
             head = await exchange.head
             metrics.requests(route, "passthrough").inc()
             if head.status == 101:
-                await tunnel(caller, head, exchange.connection)
+                await tunnel(incoming, head, exchange.connection)
             else:
-                await stream_answer(caller, head, head.start, witness)
+                await stream_response(incoming, head, head.start, listener)
         except ResponseLost:
             if upload is not None and upload.done() and (problem := upload.result()):
                 raise problem from None
             if connection.is_open:
                 raise Problem("upstream_failed", _FAILED) from None
-            metrics.requests(route, "passthrough").inc()  # the caller left; nothing failed
+            metrics.requests(route, "passthrough").inc()  # The caller left; nothing failed.
         finally:
             exchange.close()
             if upload is not None and upload.cancel():
                 await asyncio.wait([upload])
 
-    async def _send(self, caller: IncomingRequest) -> Exchange:
-        whole, may_upgrade = caller.body.is_eof(), caller.wants_websocket
-        start = b"".join([*caller.received, caller.body.read_nowait() if whole else b""])
-        fields = caller.fields(self._backend) + (UPGRADE if may_upgrade else [])
+    async def _send(self, incoming: IncomingRequest) -> Exchange:
+        whole, may_upgrade = incoming.body.is_eof(), incoming.wants_websocket
+        start = b"".join([*incoming.received, incoming.body.read_nowait() if whole else b""])
+        fields = incoming.fields(self._backend) + (UPGRADE if may_upgrade else [])
         try:
             exchange = await self._backend.send(
-                caller.request(self._backend, fields, start, whole=whole),
-                head_only=caller.method == "HEAD",
+                incoming.request(self._backend, fields, start, whole=whole),
+                head_only=incoming.method == "HEAD",
                 may_upgrade=may_upgrade,
             )
         except NotSent:
@@ -86,21 +86,21 @@ class Passthrough:
         exchange.request_sent = whole
         return exchange
 
-    async def _upload(self, caller: IncomingRequest, exchange: Exchange) -> Problem | None:
+    async def _upload(self, incoming: IncomingRequest, exchange: Exchange) -> Problem | None:
         """Returns what was wrong with the caller's body. The backend then sees a reset."""
-        backend, is_chunked = exchange.connection, caller.declared_length is None
+        backend, is_chunked = exchange.connection, incoming.declared_length is None
         backend.expect_early_answer()
-        caller.invite_body()
+        incoming.invite_body()
         try:
             while not exchange.request_sent:
                 await backend.drain()
                 if not backend.is_open:
-                    break  # which shows in the answer
-                async with asyncio.timeout(self._patience_s):
-                    data = await caller.body.readany()
+                    break  # The wait for the response will report this.
+                async with asyncio.timeout(self._read_timeout_s):
+                    data = await incoming.body.readany()
                 if data:
                     backend.write(chunk(data) if is_chunked else data)
-                if caller.body.at_eof():
+                if incoming.body.at_eof():
                     backend.write(chunk(b"") if is_chunked else b"")
                     exchange.request_sent = True
         except TimeoutError:
@@ -112,34 +112,34 @@ class Passthrough:
         return None
 
 
-async def stream_answer(
-    caller: IncomingRequest, head: Head, start: bytes, witness: Witness | None = None
+async def stream_response(
+    incoming: IncomingRequest, head: Head, start: bytes, listener: ResponseListener | None = None
 ) -> None:
-    if head.body.is_eof() and witness is None:
+    if head.body.is_eof() and listener is None:
         body = start + head.body.read_nowait()
-        caller.respond(Response(head.status, head.headers, body, head.reason))
-        await caller.connection.drain()
+        incoming.respond(Response(head.status, head.headers, body, head.reason))
+        await incoming.connection.drain()
         return
     content_type = joined(head.headers, b"content-type").lower()
-    caller.connection.is_endless = content_type.startswith(b"text/event-stream")
-    caller.begin_answer(head)
+    incoming.connection.is_endless = content_type.startswith(b"text/event-stream")
+    incoming.begin_answer(head)
     try:
         while True:
             data, start = start or await head.body.readany(), b""
-            if witness is not None:
-                witness.on_piece(head, data)
-            await caller.continue_answer(data)
+            if listener is not None:
+                listener.on_piece(head, data)
+            await incoming.continue_answer(data)
             if not data:
                 return
     except ResponseLost:
-        caller.connection.break_off()
+        incoming.connection.break_off()
 
 
 UPGRADE: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
-async def tunnel(caller: IncomingRequest, head: Head, backend: Peer) -> None:
-    connection = caller.connection
+async def tunnel(incoming: IncomingRequest, head: Head, backend: Peer) -> None:
+    connection = incoming.connection
     if not connection.is_open:
         return
     connection.on_lost = None  # the caller's last frames are still to be passed on

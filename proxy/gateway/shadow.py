@@ -3,7 +3,7 @@
 import asyncio
 
 from proxy.engine.capacity import Reservation
-from proxy.engine.shadow import Seen, ShadowObserver, Sighting
+from proxy.engine.shadow import CopiedResponse, ForwardResult, ShadowObserver
 from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
 from proxy.gateway.credentials import Unauthorized
 from proxy.gateway.intake import Intake
@@ -19,40 +19,42 @@ from proxy.telemetry.logs import describe, log
 from proxy.telemetry.traces import NO_TRACE
 
 
-class _Copy:
-    """The answer to a shadowed request, kept as it streams by."""
+class _ResponseCopy:
+    """A copy of the response to a shadowed request, made as it streams by."""
 
     def __init__(self, reservation: Reservation, max_bytes: int, deadline_s: float) -> None:
-        self._ticket, self._max_bytes, self._deadline_s = reservation, max_bytes, deadline_s
+        self._reservation, self._max_bytes, self._deadline_s = reservation, max_bytes, deadline_s
         self._loop = asyncio.get_running_loop()
-        self.sighting: Sighting = self._loop.create_future()
+        self.result: asyncio.Future[ForwardResult] = self._loop.create_future()
         self._body = bytearray()
 
     def on_caller_lost(self, exchange: Exchange) -> None:
-        """A lost answer is what callers retry after, so this one is still worth having."""
-        if self.sighting.done():
+        """Callers retry after a lost response, so this one is still worth storing."""
+        if self.result.done():
             exchange.close()
             return
         timer = self._loop.call_later(self._deadline_s, exchange.close)
-        self.sighting.add_done_callback(lambda _: timer.cancel())
-        self.sighting.add_done_callback(lambda _: exchange.close())
+        self.result.add_done_callback(lambda _: timer.cancel())
+        self.result.add_done_callback(lambda _: exchange.close())
 
     def on_piece(self, head: Head, data: bytes) -> None:
-        if self.sighting.done():
+        if self.result.done():
             return
         is_kept = self._keep(data)
         if not is_kept or head.body.at_eof():
-            self.end(Seen(Response(head.status, head.headers, bytes(self._body)), is_kept))
+            self.end(
+                CopiedResponse(Response(head.status, head.headers, bytes(self._body)), is_kept)
+            )
 
-    def end(self, seen: Seen | NotSent | ResponseLost) -> None:
-        if not self.sighting.done():
-            self.sighting.set_result(seen)
+    def end(self, result: ForwardResult) -> None:
+        if not self.result.done():
+            self.result.set_result(result)
 
     def _keep(self, data: bytes) -> bool:
         if len(self._body) + len(data) > self._max_bytes:
             return False
         try:
-            self._ticket.take_bytes(len(data))
+            self._reservation.reserve_bytes(len(data))
         except Overloaded:
             return False
         self._body += data
@@ -65,33 +67,35 @@ class Shadow:
         intake: Intake,
         observer: ShadowObserver,
         passthrough: Passthrough,
-        max_answer_bytes: int,
+        max_response_bytes: int,
     ) -> None:
         self._intake, self._observer, self._passthrough = intake, observer, passthrough
-        self._max_answer_bytes = max_answer_bytes
+        self._max_response_bytes = max_response_bytes
         self.observations: set[asyncio.Task[None]] = set()
 
     async def relay(
-        self, caller: IncomingRequest, found: Route, reservation: Reservation, *, is_open: bool
+        self, incoming: IncomingRequest, route: Route, reservation: Reservation
     ) -> None:
-        rule = found.rule
-        caller.check()
+        rule = route.rule
+        incoming.check()
         try:
-            request = await self._intake.read(caller, found, reservation)
+            request = await self._intake.read(incoming, rule, reservation)
         except Problem as problem:
             if problem.code == "request_invalid":
                 raise
-            await self._passthrough.relay(caller, rule.name)  # past a limit
+            await self._passthrough.relay(
+                incoming, rule.name
+            )  # It is past a limit, and not observed.
             return
-        copy = _Copy(reservation, self._max_answer_bytes, rule.policy.deadline_s)
-        reservation.retain()
+        copy = _ResponseCopy(reservation, self._max_response_bytes, rule.policy.deadline_s)
+        reservation.users += 1
         observation = asyncio.create_task(
-            self._observe(caller, found, request, reservation, copy.sighting if is_open else None)
+            self._observe(incoming, route, request, reservation, copy.result)
         )
         self.observations.add(observation)
         observation.add_done_callback(self.observations.remove)
         try:
-            await self._passthrough.relay(caller, rule.name, copy)
+            await self._passthrough.relay(incoming, rule.name, copy)
         except Problem as problem:
             if problem.code in ("upstream_unreachable", "overloaded"):
                 copy.end(NotSent())
@@ -101,25 +105,23 @@ class Shadow:
 
     async def _observe(
         self,
-        caller: IncomingRequest,
+        incoming: IncomingRequest,
         route: Route,
         request: Request,
         reservation: Reservation,
-        sighting: Sighting | None,
+        result: asyncio.Future[ForwardResult],
     ) -> None:
-        rule, keyed = route.rule, None
+        rule, key = route.rule, None
 
         def count(outcome: str) -> None:
             metrics.SHADOW.labels(rule.name, outcome).inc()
-            log.info("shadow", route=rule.name, key=keyed and keyed.key.text, outcome=outcome)
+            log.info("shadow", route=rule.name, key=key, outcome=outcome)
 
         try:
-            if (keyed := await self._intake.find_key(route, request, reservation)) is None:
-                raise NotGuarded
-            call = await self._intake.identify(caller, keyed, reservation, NO_TRACE)
-            if sighting is None:
-                raise Problem("database_unavailable")
-            await self._observer.observe(call, sighting, count)
+            keys = await self._intake.find_keys(route, request, reservation)
+            key = keys.found[0].key.text
+            guarded = await self._intake.identify(incoming, request, keys, reservation, NO_TRACE)
+            await self._observer.observe(guarded, result, count)
         except Problem as problem:
             count(problem.code)
         except NotGuarded:

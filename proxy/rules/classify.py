@@ -9,7 +9,7 @@ _EVENTS = {"store": Event.SUCCEED, "free": Event.NO_EFFECT, "doubt": Event.LOSE_
 
 
 def classify(rule: Rule, response: Response, max_bytes: int, *, is_whole: bool = True) -> Event:
-    """What the backend's answer means. Its body is read only up to `max_bytes`, once decoded."""
+    """What the backend's response means. Its body is read only up to `max_bytes`, once decoded."""
     if rule.outcomes:
         outcome = meaning_of(rule.outcomes, response, max_bytes, is_whole=is_whole)
         if outcome is not None:

@@ -1,14 +1,20 @@
-"""Whose request this is, and which record it meets."""
+"""Whose request this is, and which record it meets.
+
+A record's id is a digest of the key and the caller's `scope` values, so two callers can use the
+same key. A key that contains a UUID is unique anyway, so its id leaves the caller out, and the
+record names its caller in `owner`. A retry with a refreshed token then meets the record and is
+refused, where it would otherwise be charged again.
+"""
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from proxy.core import digests
 from proxy.core.records import Record
 from proxy.rules.keys import Key, KeyScheme
 from proxy.rules.rule import Rule
-from proxy.rules.selectors import VOUCHED, Selector, Sources
+from proxy.rules.selectors import VOUCHED, Selector, Sources, Vouched
 
 # Part of the stored format. Version bits do not count: some SDKs set none.
 _HOLDS_UUID = re.compile("-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))).search
@@ -49,7 +55,47 @@ class Identity(NamedTuple):
 
 
 class NotGuarded(Exception):
-    """The request has a key only by a scheme that no proxy uses now, and no record under it."""
+    """The request has no key and needs none, so it streams through."""
+
+
+class FoundKey(NamedTuple):
+    """A valid key that one scheme finds in a request."""
+
+    scheme: KeyScheme
+    mark: str
+    key: Key
+    sources: Sources
+    is_active: bool = True
+
+    def can_read(self, vouched: Vouched) -> bool:
+        return all(vouched.get(each) for each in self.scheme.vouched_selectors)
+
+    def with_vouched(self, vouched: Vouched) -> Self:
+        return self._replace(sources=self.sources._replace(vouched=vouched))
+
+    def identity(self) -> Identity:
+        return identify(self.scheme, self.mark, self.sources, self.key)
+
+
+def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: bool) -> Identity:
+    """The identity of a request under several schemes.
+
+    `refusal` is what the scheme in force makes of it, and `has_caller` whether that sees a caller.
+    """
+    identities = []
+    for each in found:
+        is_guessable = not (names_a_caller(each.scheme, each.sources) or is_random_uuid(each.key))
+        identities.append(
+            each.identity()._replace(
+                is_active=each.is_active, is_hidden=has_caller and is_guessable
+            )
+        )
+    if refusal and not identities:
+        raise refusal
+    first, *others = sorted(identities, key=lambda each: not each.is_active)
+    # Where the key is optional, another proxy may be guarding this request, so this one must too.
+    is_guarded = isinstance(refusal, NotGuarded) and first.is_active
+    return first._replace(others=tuple(others), if_absent=None if is_guarded else refusal)
 
 
 def identify(scheme: KeyScheme, mark: str, sources: Sources, key: Key) -> Identity:
@@ -67,8 +113,8 @@ def is_random_uuid(key: Key) -> bool:
 
 
 def names_a_caller(scheme: KeyScheme, sources: Sources) -> bool:
-    """What is vouched for counts before it is read: the request fails if it turns out missing."""
-    for each in scheme.scope:  # noqa: SIM110 - any() costs three times as much
+    """A `jwt:` or `auth:` value counts before it is read, since the request fails without it."""
+    for each in scheme.scope:  # noqa: SIM110 (any() takes three times as long)
         if each.source in VOUCHED or sources.values(each):
             return True
     return False

@@ -1,6 +1,6 @@
-"""The fields of a rule that decide which record a request meets.
+"""Key schemes, and finding and checking a request's key.
 
-Finding a request's key, and checking it.
+A route's key scheme is the fields that decide which record a request meets.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""How a record's request reached the backend, so that a probe can ask by what it means."""
+"""What a record keeps of its request, so that a probe or an operator can look the payment up.
+
+That is the route's `remember` values, and the request's `Origin`: enough to ask the backend in the
+same way as the payment reached it.
+"""
 
 import json
 from collections.abc import Mapping
@@ -9,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from proxy.rules.keys import NOT_UTF8
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
+
+MAX_REMEMBERED_LENGTH = 1024  # Arbitrary, and far above any order number.
 
 
 class Origin(BaseModel, frozen=True):
@@ -33,9 +39,6 @@ def read_origin(stored: str) -> Origin | None:
         return Origin.model_validate_json(stored)
     except ValidationError:
         return None
-
-
-MAX_REMEMBERED_LENGTH = 1024
 
 
 def remembered(rule: Rule, sources: Sources) -> dict[str, str]:

@@ -27,10 +27,11 @@ from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
-from proxy.rules.keys import KeyScheme, mark_of
+from proxy.rules.keys import KeyScheme, mark_of, may_offer
 from proxy.rules.paths import PathPattern
-from proxy.rules.routing import CACHED_PATHS, Match, Router
+from proxy.rules.routing import CACHED_PATHS, Match, Router, match_lookup
 from proxy.rules.rule import Mode, Rule
+from proxy.rules.selectors import Sources
 
 # How long a table stays active after a proxy last ran with it. This is the time that a rollout or
 # a rollback may take, and that release 2, which does not report in, may go on running.
@@ -147,6 +148,12 @@ class Route(NamedTuple):
     # The field, `jwt` or `authorize`, for want of which a live record could be missed.
     missing_field: str | None = None
 
+    def may_have_key(self, head: Sources) -> bool:
+        """As far as can be told before the body is read."""
+        return may_offer(self.rule.key_scheme, head) or any(
+            may_offer(each.scheme, head._replace(path=each.path_values)) for each in self.others
+        )
+
 
 class Change(NamedTuple):
     """A request to which a remembered table gives another scheme than the rules do."""
@@ -187,10 +194,13 @@ class Routing:
         self.rules, self.router, self._tables = rules, Router(rules), tables
         own_digest = digest_of(RouteTable.text_of(rules))
         self._other_tables = [each for each in tables if each.digest != own_digest]
+        self._with_lookup = tuple(rule for rule in rules if rule.lookup)
         self.route = lru_cache(CACHED_PATHS)(self._route)
 
-    def lookup_route(self, found: Match[Rule]) -> Route:
+    def lookup_route(self, path: str) -> Route | None:
         """For a GET on `lookup`, which does not say to which of the route's paths the key went."""
+        if not (self._with_lookup and (found := match_lookup(self._with_lookup, path))):
+            return None
         rule, others = found.rule, list(_also_look_up(found))
         for known in self._other_tables:
             for route in known.table.routes:

@@ -57,12 +57,14 @@ async def test_an_idle_connection_is_not_reused_past_keepalive(start, backend):
 
 
 async def test_an_attempt_outlives_its_caller_and_many_leases(start, backend, database_url):
-    proxy = await start(defaults={"timeout": "200ms"}, database=SHORT_LEASE)
+    # The second route never times out, so its caller is sure to hang up first.
+    routes = [{"path": "/payments", "timeout": "200ms"}, {"path": "/patient", "timeout": "1h"}]
+    proxy = await start(routes=routes, defaults={"wait": "0s"}, database=SHORT_LEASE)
     backend.default = gate = Gate()
     assert (await proxy.pay("timed-out")).code == "upstream_timeout"
-    leaving = asyncio.create_task(proxy.pay("hung-up"))
+    leaving = asyncio.create_task(proxy.pay("hung-up", path="/patient"))
     await gate.reached(2)
-    leaving.cancel()
+    assert leaving.cancel()
 
     renewed = "SELECT bool_and(lease_until > claimed_at + '3s') FROM idempotency_records"
 
@@ -72,8 +74,12 @@ async def test_an_attempt_outlives_its_caller_and_many_leases(start, backend, da
     await eventually(leases_were_renewed)
     await gets(proxy, "timed-out", "in_progress")
     gate.open()
-    for key in ("timed-out", "hung-up"):
-        assert (await replay_of(proxy, key)).status == 201
+    for key, path in (("timed-out", "/payments"), ("hung-up", "/patient")):
+
+        async def is_replayed(key=key, path=path):
+            return (await proxy.pay(key, path=path)).replayed
+
+        await eventually(is_replayed)
     assert len(backend.ledger) == 2
 
 

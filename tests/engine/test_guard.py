@@ -5,14 +5,15 @@ from contextlib import closing
 
 import pytest
 
-from proxy.bodies.fingerprint import examine
-from proxy.config import load
+from proxy.bodies.fingerprint import examine, fingerprint
+from proxy.bodies.pool import ParsingPool
 from proxy.core.transitions import State
+from proxy.engine.attempts import Attempts
 from proxy.engine.capacity import Capacity, Reservation
-from proxy.engine.inspector import fingerprint_of
+from proxy.engine.guard import Guard
+from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
 from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
-from proxy.gateway.engine import Engine
 from proxy.messages import Body, Request, Response
 from proxy.store import Store
 from proxy.telemetry.traces import NO_TRACE
@@ -21,39 +22,37 @@ from tests.rules.support import UUID, identity, keying, rule, sources
 
 
 class Till:
-    """A line to a backend that is a list."""
+    """A forwarder to a backend that is a list."""
 
-    def __init__(self, engine):
-        self.engine, self.room = engine, Capacity(1000, 10**6)
+    def __init__(self, store):
+        inspector = BodyInspector(store, ParsingPool(), 10**6)
+        self.attempts, self.room = Attempts(store, inspector), Capacity(1000, 10**6)
+        self.guard = Guard(store, inspector, self.attempts, probe=None)
         self.ledger, self.mishaps = [], []
         self.has_caller_left = False
         self.is_open = asyncio.Event()
         self.is_open.set()
 
-    async def send(self, attempt, _traceparent, _not_after):
+    async def forward(self, attempt, _traceparent, _not_after):
         mishap = self.mishaps.pop(0) if self.mishaps else None
-        if isinstance(mishap, NotSent):
-            raise mishap
-        self.ledger.append(attempt)
-
-        async def receive():
+        self.was_sent = not isinstance(mishap, NotSent)
+        if self.was_sent:
+            self.ledger.append(attempt)
             await self.is_open.wait()
-            if mishap:
-                raise mishap
-            return Response(201, [], attempt.encode())
-
-        return receive
+        if mishap:
+            raise mishap
+        return Response(201, [], attempt.encode())
 
     async def pay(self, key, its_rule=None, body=b"1", **headers):
         its_rule = its_rule or rule()
-        request = Request("POST", "/", "", sources(key).headers, {}, Body(body), "shop.example")
-        fingerprint = fingerprint_of(request, examine(request.body, its_rule.policy))
+        request = Request("POST", "/", "", sources(key).headers, Body(body), "shop.example")
+        digest = fingerprint("POST", "/", "", examine(request.body, its_rule.policy).digest)
         ticket = Reservation(self.room, its_rule, sources(key, **headers))
         who = identity(its_rule, key, **headers)
         try:
-            ticket.take_place()
-            call = GuardedRequest(its_rule, request, who, fingerprint, {}, ticket, NO_TRACE)
-            return await self.engine.guard.response(call, self)
+            ticket.reserve_slot()
+            call = GuardedRequest(its_rule, request, who, digest, {}, ticket, NO_TRACE)
+            return await self.guard.handle(call, self)
         finally:
             ticket.release()
 
@@ -67,8 +66,7 @@ async def store(database_url):
 
 @pytest.fixture
 async def till(store):
-    with closing(Engine(load(None, needs_upstream=False), store, fetch=None)) as engine:
-        yield Till(engine)
+    return Till(store)
 
 
 async def test_a_payment_a_replay_and_a_doubt(till):
@@ -81,7 +79,7 @@ async def test_a_payment_a_replay_and_a_doubt(till):
     outcomes = [(await till.pay("lost")).outcome for _ in range(3)]
     assert outcomes == ["upstream_unreachable", "upstream_failed", "outcome_unknown"]
     assert len(till.ledger) == 2
-    assert (till.room.places.used, till.engine.attempts.open) == (0, set())
+    assert (till.room.slots.used, till.attempts.running) == (0, set())
 
 
 async def test_having_claimed_a_key_is_only_a_hint(till, database_url):
@@ -94,7 +92,7 @@ async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
     unique = rule(keying=keying(unique_keys="uuids"))
     replies = await asyncio.gather(*(till.pay(UUID, unique, authorization=each) for each in "ab"))
     assert [reply.outcome for reply in replies] == ["forwarded", "caller_changed"]
-    look_up = till.engine.guard.look_up
+    look_up = till.guard.look_up
     assert (await look_up(identity(unique, UUID, authorization="a"))).state is State.COMPLETED
     with pytest.raises(Problem, match="caller_changed"):
         await look_up(identity(unique, UUID, authorization="b"))

@@ -1,0 +1,49 @@
+"""The proxy's own errors as responses (RFC 9457). rules/problems.py lists them."""
+
+from functools import lru_cache
+
+from proxy.errors import Overloaded, Problem
+from proxy.http.internals import rfc822_formatted_time
+from proxy.messages import Headers, Response
+from proxy.rules.problems import PROBLEMS, problem_body
+from proxy.rules.rule import Rule
+from proxy.rules.sections import ErrorStyle
+from proxy.telemetry import metrics
+
+_PLAIN = ErrorStyle()
+
+
+def error_response(problem: Problem, rule: Rule | None = None) -> Response:
+    """In the words of the route's `errors` and `error_body`, if there is a route."""
+    if isinstance(problem, Overloaded):
+        metrics.SHED.labels(problem.reason).inc()
+    return own_response(*_worded(problem.code, problem.detail, rule))
+
+
+def unrouted_error_response(problem: Problem) -> Response:
+    """For what the server refuses before there is a request to route."""
+    metrics.requests("none", problem.code).inc()
+    return error_response(problem)
+
+
+def own_response(status: int, headers: Headers, body: bytes) -> Response:
+    return Response(status, [*headers, (b"Date", rfc822_formatted_time().encode())], body)
+
+
+@lru_cache(maxsize=256)  # Errors come in floods, and must be cheap then.
+def _worded(own_code: str, detail: str | None, rule: Rule | None) -> tuple[int, Headers, bytes]:
+    kind, style = PROBLEMS[own_code], rule.errors.get(own_code, _PLAIN) if rule else _PLAIN
+    status, code = style.status or kind.status, style.code or own_code
+    category = style.type or ("api_error" if kind.status >= 500 else "invalid_request_error")
+    headers = {"Content-Type": "application/problem+json", "Cache-Control": "no-store"}
+    if kind.retry_after_s:
+        headers["Retry-After"] = str(kind.retry_after_s)
+    if status == 401:  # RFC 9110, section 15.5.2, requires a challenge.
+        headers["WWW-Authenticate"] = kind.challenge
+    by_lower_name = {
+        name.lower(): (name.encode(), value.encode())
+        for name, value in (*headers.items(), *style.headers.items())
+    }
+    members = rule.error_body if rule else None
+    body = problem_body(status, code, kind.title, detail or kind.detail, category, members)
+    return status, list(by_lower_name.values()), body
