@@ -10,9 +10,10 @@ class SetupError(Exception):
 class Problem(Exception):
     """Ends a request with the error that has this `code`. A `detail` never quotes the request."""
 
-    def __init__(self, code: str, detail: str | None = None) -> None:
+    def __init__(self, code: str, detail: str | None = None, challenge: str | None = None) -> None:
         super().__init__(code, detail)
         self.code, self.detail = code, detail
+        self.challenge = challenge  # the WWW-Authenticate of a 401, in place of the usual one
 
 
 class Overloaded(Problem):
@@ -42,3 +43,8 @@ class Unavailable(Exception):
         super().__init__(why)
         self.maybe_committed = maybe_committed
         self.cure = cure  # set if waiting will not help
+
+
+def printable(text: str) -> str:
+    """Keeps a file's text from steering the terminal, and shows its invisible characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -101,6 +101,7 @@ class Request(NamedTuple):
     headers: MultiMapping[str]
     body: Body
     host: str  # the `Host` that the backend gets
+    upstream: str = ""  # which backend that is; see `upstream_mark` in rules/remembered.py
 
     @property
     def accept_encoding(self) -> str | None:
@@ -122,7 +123,7 @@ class OutboundRequest(NamedTuple):
     body: bytes | None = None
     url: str | None = None  # None for the backend
     timeout_s: float = 5.0
-    max_answer_bytes: int = 1024 * 1024
+    max_response_bytes: int = 1024 * 1024
     needs_body: bool = True  # if not, a longer response is cut short and still counts
 
 

@@ -21,7 +21,7 @@ from proxy.admin.operators import Operator
 from proxy.config.admin import RESERVED_ACTORS, OperatorRole, OperatorToken, SignOnFields
 from proxy.doubts.decisions import MAYBE_RECORDED
 from proxy.errors import Problem
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import OutboundClient
 from proxy.rules.tokens import Verifier, claim, claim_texts
 from proxy.store import Unavailable
 

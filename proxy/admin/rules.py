@@ -18,12 +18,11 @@ from proxy.admin.views import View
 from proxy.core.records import NEVER_S
 from proxy.fields.network import BaseUrl, DatabaseUrl, HeaderFields, Target, WebUrl
 from proxy.fields.scalars import Duration, Period, Section, Ttl, WatchedFile
-from proxy.rules.cors import Cors
 from proxy.rules.outcomes import Outcome
 from proxy.rules.paths import PathPattern
 from proxy.rules.probe import Probe
 from proxy.rules.rule import LookUpFields, Rule
-from proxy.rules.sections import Authorize, Jwt
+from proxy.rules.sections import Authorize, Cors, Jwt
 from proxy.rules.selectors import Selector
 from proxy.rules.values import DoubtStatuses, Statuses, StatusSet
 

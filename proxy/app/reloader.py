@@ -16,8 +16,8 @@ from pydantic import BaseModel
 from proxy.admin.context import Context
 from proxy.background import Job
 from proxy.config import ConfigError, Settings, load
+from proxy.config.document import MAX_FILE_BYTES
 from proxy.config.loader import Flags
-from proxy.config.syntax import MAX_FILE_BYTES
 from proxy.errors import SetupError
 from proxy.rules.route_tables import RouteTable
 from proxy.store import Unavailable

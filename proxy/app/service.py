@@ -16,16 +16,16 @@ from aiohttp.typedefs import Handler
 from proxy import background
 from proxy.admin.application import application
 from proxy.admin.context import Context
-from proxy.app import embedded, open_files
+from proxy.app import embedded, resources
 from proxy.app.reloader import Reloader, Source, log_warnings
 from proxy.app.sockets import bind, tls_context, url_of
-from proxy.app.startup import prepare
 from proxy.app.worker import Worker
 from proxy.app.worker_pool import WorkerPool
 from proxy.config import Settings
 from proxy.config.loader import Flags
 from proxy.errors import SetupError
-from proxy.store import Store
+from proxy.store import Store, Unavailable
+from proxy.store.route_tables import Membership
 from proxy.telemetry import logs
 from proxy.telemetry.logs import log
 
@@ -49,7 +49,7 @@ def serve(start: Start) -> None:
     source = Source(start.config, start.flags)
     settings = source.load()
     logs.configure(settings.log.format, settings.log.level)
-    open_files.raise_limit()
+    resources.raise_limit()
     with ExitStack() as held:
         held.callback(logs.flush)  # before the message that a failed start ends with
         traffic = held.enter_context(bind(settings.listen, "listen", "--listen"))
@@ -63,7 +63,7 @@ def serve(start: Start) -> None:
                 data_dir=str(data_dir or embedded.default_data_dir()),
             )
         log_warnings(settings)
-        open_files.warn_if_short(settings)
+        resources.warn_if_short(settings)
         uvloop.run(_Service(start, source, settings).run(url, traffic, admin))
 
 
@@ -105,7 +105,7 @@ class _Service:
         prepared.set()
         await self._workers.open(membership)
         context.is_open = True
-        limit = open_files.budget_for(self._settings).connections
+        limit = resources.budget_for(self._settings).connections
         log.info("ready", **addresses, routes=len(self._settings.rules), connections=limit)
         await background.run(self._reloader.jobs())
 
@@ -121,6 +121,47 @@ class _Service:
         on(signal.SIGTERM, stop, False)
         on(signal.SIGINT, stop, True)
         on(signal.SIGHUP, self._reloader.wanted.set)
+
+
+_RETRY_PAUSE_S = 0.5  # arbitrary
+
+
+async def prepare(store: Store, settings: Settings, *, accept_key_change: bool) -> Membership:
+    """Waits for a database that is down. Raises SetupError if waiting would not help."""
+    store.log_fixable_errors(False)
+    while True:
+        try:
+            await _check_schema(store, settings)
+            membership = await store.route_tables.join(
+                settings.rules, forget_others=accept_key_change
+            )
+            await _warn_if_not_durable(store)
+            store.log_fixable_errors(True)
+            return membership
+        except Unavailable as error:
+            if error.cure:
+                raise SetupError(f"{error}. {error.cure}") from None
+        await asyncio.sleep(_RETRY_PAUSE_S)
+
+
+async def _check_schema(store: Store, settings: Settings) -> None:
+    if settings.database.migrate:
+        for name in await store.schema.migrate():
+            log.info("applied a migration", name=name)
+    elif pending := await store.schema.pending_migrations():
+        raise SetupError(
+            f"The database lacks the migration {pending[0].stem}, and database.migrate is false. "
+            "Run `idempotency-proxy migrate` first."
+        )
+
+
+async def _warn_if_not_durable(store: Store) -> None:
+    """Each write turns synchronous_commit on for itself. Nothing can make up for fsync."""
+    if not await store.health.flushes_to_disk():
+        log.error(
+            "commits are not durable: Postgres runs with fsync off, so a power cut can forget keys "
+            "and a retry would then be charged again"
+        )
 
 
 @asynccontextmanager

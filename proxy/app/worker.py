@@ -5,7 +5,7 @@ import socket
 import time
 
 from proxy import background
-from proxy.app import interpreter, open_files
+from proxy.app import resources
 from proxy.app.sockets import tls_context
 from proxy.bodies.pool import ParsingPool
 from proxy.config import Settings
@@ -20,7 +20,7 @@ from proxy.gateway.errors import unrouted_error_response
 from proxy.gateway.forwarder import client_for
 from proxy.gateway.gateway import Gateway
 from proxy.gateway.intake import Intake
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import OutboundClient
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
 from proxy.rules.rule import Rule
@@ -37,7 +37,7 @@ class Worker:
     """Builds the parts that serve callers, and runs their background jobs."""
 
     def __init__(self, settings: Settings, database_url: str, listening: socket.socket) -> None:
-        budget = open_files.budget_for(settings)
+        budget = resources.budget_for(settings)
         limits = settings.limits.model_copy(update={"in_flight": budget.in_flight})
         self._settings = settings = settings.model_copy(update={"limits": limits})
         self._listening, self._tls = listening, tls_context(settings.tls, "tls")
@@ -48,14 +48,14 @@ class Worker:
         store.route_tables.adopt(settings.rules)
         backend, pool, tracer = client_for(settings.upstream), ParsingPool(), tracers.start()
         outbound = OutboundClient(backend)
-        self._prober = Prober(store, outbound.fetch, pool, settings.rules)
+        self._prober = Prober(store, outbound.fetch, pool, settings.rules, settings.upstream.url)
         self._notifier = Notifier(store, outbound.fetch, settings)
         self._credentials = Credentials(backend, outbound.fetch)
         self._credentials.apply(settings.rules)
 
         inspector = BodyInspector(store, pool, limits.response_body)
         self._attempts = Attempts(store, inspector)
-        self._intake = Intake(inspector, self._credentials, backend, limits)
+        self._intake = Intake(inspector, self._credentials, backend, settings)
         guard = Guard(store, inspector, self._attempts, self._prober.ask_now)
         observer = ShadowObserver(store, inspector)
         self._gateway = Gateway(
@@ -65,18 +65,19 @@ class Worker:
         self._server = Server(
             self._gateway.handle, unrouted_error_response, bounds, budget.connections
         )
-        self._to_close = (self._prober, pool, store, outbound, backend, tracer)
+        self._to_close = (self._prober, self._notifier, pool, store, outbound, backend, tracer)
 
     async def run(self) -> None:
         """Serves until `stop`, then drains. Background work that fails ends the process."""
         _announce_routes(self._settings.rules)
         await self._server.start(self._listening, self._tls)
-        interpreter.tune()
+        resources.tune_interpreter()
         async with asyncio.TaskGroup() as tasks:
             jobs = [
-                tasks.create_task(self._server.keep_dropping_stalled()),
+                tasks.create_task(
+                    background.run([self._server.timeout_job, resources.collection_job()])
+                ),
                 tasks.create_task(self._run_database_jobs()),
-                tasks.create_task(interpreter.keep_collecting()),
             ]
             await self._stopping.wait()
             await self._drain()

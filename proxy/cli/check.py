@@ -12,9 +12,9 @@ from typing import Any
 
 import typer
 
-from proxy.config.faults import printable
-from proxy.config.layers import Layer, Stack
-from proxy.config.loader import Traced, trace
+from proxy.config.layers import LayeredRule, RuleLayer
+from proxy.config.loader import SettingsWithOrigins, load_with_origins
+from proxy.errors import printable
 from proxy.fields.scalars import Text
 from proxy.messages import HEADER_NAME
 from proxy.rules.probe import Probe
@@ -30,10 +30,12 @@ def run(
 ) -> None:
     request = None if method is None else _request(method, path)
     # A preset can be looked at with no backend in mind.
-    traced = trace(config, flags, needs_upstream=config is not None or flags["preset"] is None)
-    for warning in traced.settings.warnings:
+    loaded = load_with_origins(
+        config, flags, needs_upstream=config is not None or flags["preset"] is None
+    )
+    for warning in loaded.settings.warnings:
         typer.echo(f"warning: {warning}", err=True)
-    for line in explanation(traced, *request) if request else summary(traced):
+    for line in explanation(loaded, *request) if request else summary(loaded):
         typer.echo(printable(line))
 
 
@@ -55,26 +57,26 @@ _SECTIONS = ("probe", "jwt", "cors", "also_look_up")  # each of their members ge
 Row = tuple[str, str, str]
 
 
-def summary(traced: Traced) -> Iterator[str]:
+def summary(loaded: SettingsWithOrigins) -> Iterator[str]:
     yield "The configuration is valid. Its routes, in the order in which they are tried:"
     yield from _table(
         [
             (",".join(sorted(rule.methods)), _path_of(stack), rule.mode)
-            for rule, stack in zip(traced.settings.rules, traced.stacks, strict=True)
+            for rule, stack in zip(loaded.settings.rules, loaded.layered_rules, strict=True)
         ]
     )
 
 
-def _path_of(stack: Stack) -> str:
+def _path_of(stack: LayeredRule) -> str:
     return (
         "unmatched, with a key" if stack.is_fallback else _as_written(stack.route.written["path"])
     )
 
 
-def explanation(traced: Traced, method: str, path: str) -> Iterator[str]:
-    rules = traced.settings.rules
+def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator[str]:
+    rules = loaded.settings.rules
     if method == "GET" and (found := match_lookup(rules, path)):
-        name = _name_of(traced.stacks[rules.index(found.rule)])
+        name = _name_of(loaded.layered_rules[rules.index(found.rule)])
         yield f"{method} {path} is the lookup of the route {name}, and is answered by the proxy."
         return
     found = match(rules, method, path)
@@ -88,7 +90,7 @@ def explanation(traced: Traced, method: str, path: str) -> Iterator[str]:
         ]:
             yield f"The path has a route for {', '.join(others)}."
         return
-    stack = traced.stacks[rules.index(found.rule)]
+    stack = loaded.layered_rules[rules.index(found.rule)]
     effect = {
         "enforce": "is guarded",
         "shadow": "is counted, and always forwarded",
@@ -99,15 +101,24 @@ def explanation(traced: Traced, method: str, path: str) -> Iterator[str]:
     else:
         yield f"{method} {path} matches the route {_name_of(stack)}, and {effect}."
     own = [_row(stack.route, name) for name in ("path", "lookup") if name in stack.route.written]
-    values = [(f"path:{each}", value, "the request") for each, value in found.path_values.items()]
+    read = {
+        *dict(found.rule.path.names),
+        *(s.name for s in found.rule.scope_selectors if s.source == "path"),
+        *(s.name for s in found.rule.remember.values() if s.source == "path"),
+    }
+    values = [
+        (f"path:{each}", value, "the request")
+        for each, value in found.path_values.items()
+        if each in read
+    ]
     yield from _table([*own, *values, *_rows(stack, found.rule)])
 
 
-def _name_of(stack: Stack) -> str:
+def _name_of(stack: LayeredRule) -> str:
     return _as_written(stack.route.written.get("name") or stack.route.written["path"])
 
 
-def _rows(stack: Stack, rule: Rule) -> Iterator[Row]:
+def _rows(stack: LayeredRule, rule: Rule) -> Iterator[Row]:
     for name, field in RuleFields.model_fields.items():
         layer = stack.origin(name)
         if layer is None:
@@ -141,7 +152,7 @@ def _probe_defaults(rule: Rule, written: dict[str, Any]) -> Iterator[Row]:
             yield f"probe.{name}", _as_written(default), "built-in default"
 
 
-def _row(layer: Layer, *field: str | int, remembered: Iterable[str] = ()) -> Row:
+def _row(layer: RuleLayer, *field: str | int, remembered: Iterable[str] = ()) -> Row:
     """A field's name, its value with any secret hidden, and where it was set."""
     value: Any = layer.written
     for name in field:
@@ -162,7 +173,7 @@ def _row(layer: Layer, *field: str | int, remembered: Iterable[str] = ()) -> Row
     return ".".join(map(str, field)), _as_written(value), _origin(layer, *field)
 
 
-def _origin(layer: Layer, *field: str | int) -> str:
+def _origin(layer: RuleLayer, *field: str | int) -> str:
     place, path = layer.place(*field), layer.document.path
     if not layer.location:
         return str(place)

@@ -36,8 +36,7 @@ from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
 from proxy.cli.records_settle import SettlementPlan, SettleOptions, settle_report
 from proxy.config import Settings, load
 from proxy.config.admin import RESERVED_ACTORS
-from proxy.config.faults import printable
-from proxy.errors import SetupError
+from proxy.errors import SetupError, printable
 from proxy.store import Store
 
 records = typer.Typer(help="Look at records, and settle those in doubt.", no_args_is_help=True)

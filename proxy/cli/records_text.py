@@ -8,8 +8,8 @@ from rich.cells import cell_len
 
 from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
 from proxy.cli.records_settle import SettlementPlan
-from proxy.config.faults import printable
 from proxy.doubts.reports.plan import NOT_IN_REPORT
+from proxy.errors import printable
 
 _WIDEST_PADDING = 48  # Arbitrary. One very long key should not widen its column for every row.
 _CONSEQUENCES = {

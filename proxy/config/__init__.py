@@ -15,7 +15,7 @@ each with its file and line. No message quotes a value that could be a secret.
 To add a field, declare it once in its model and run scripts/generate-reference.
 """
 
-from proxy.config.faults import ConfigError
+from proxy.config.errors import ConfigError
 from proxy.config.loader import load
 from proxy.config.settings import Settings
 from proxy.fields.network import Address

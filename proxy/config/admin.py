@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from proxy.config.faults import MIN_TOKEN_LENGTH
+from proxy.config.errors import MIN_TOKEN_LENGTH
 from proxy.fields.network import Listen, Tls
 from proxy.fields.scalars import (
     BARE_HEADING_IS_EMPTY,

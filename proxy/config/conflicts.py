@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from proxy.config.faults import Diagnostic
-from proxy.config.layers import FALLBACK_NAME, RuleSet, Stack
+from proxy.config.errors import Diagnostic
+from proxy.config.layers import FALLBACK_NAME, LayeredRule, RuleSet
 from proxy.fields.scalars import Text, did_you_mean, one_of
 from proxy.rules.routing import PatternIndex
 from proxy.rules.rule import Rule
@@ -44,10 +44,10 @@ def errors_in(rule_set: RuleSet) -> Iterator[Diagnostic]:
 
 
 def warnings_about(rule_set: RuleSet) -> Iterator[Diagnostic]:
-    stacks = rule_set.stacks
+    layered_rules = rule_set.layered_rules
     for index, earlier in _hidden(rule_set.rules):
-        places = " and ".join(str(stacks[each].route.place()) for each in earlier)
-        yield stacks[index].route.diagnostic(
+        places = " and ".join(str(layered_rules[each].route.place()) for each in earlier)
+        yield layered_rules[index].route.diagnostic(
             f"this route is never used: it is hidden by an earlier one, at {places}", "path"
         )
     for stack, rule in _in_use(rule_set):
@@ -62,13 +62,15 @@ def warnings_about(rule_set: RuleSet) -> Iterator[Diagnostic]:
             yield layer.diagnostic(message, "store_statuses")
 
 
-def _in_use(rule_set: RuleSet) -> Iterator[tuple[Stack, Rule]]:
+def _in_use(rule_set: RuleSet) -> Iterator[tuple[LayeredRule, Rule]]:
     return (
-        pair for pair in zip(rule_set.stacks, rule_set.rules, strict=True) if pair[1].mode != "off"
+        pair
+        for pair in zip(rule_set.layered_rules, rule_set.rules, strict=True)
+        if pair[1].mode != "off"
     )
 
 
-def _error_in(stack: Stack, name: str, message: str) -> Diagnostic:
+def _error_in(stack: LayeredRule, name: str, message: str) -> Diagnostic:
     """Points to the line that sets the field. If that is a default, it names the route too."""
     layer = stack.origin(name) or stack.route
     expected, semicolon, hint = message.partition("; ")
@@ -80,7 +82,7 @@ def _error_in(stack: Stack, name: str, message: str) -> Diagnostic:
     return layer.diagnostic(f"{expected}{semicolon}{hint}", name)
 
 
-def _conflicts(stack: Stack, rule: Rule) -> Iterator[Conflict]:
+def _conflicts(stack: LayeredRule, rule: Rule) -> Iterator[Conflict]:
     in_path = [f"path:{name}" for name, _ in rule.path.names]
     for name, selector in _selectors(dict(stack.rule)):
         if _reads_a_path_name(selector) and str(selector) not in in_path and not rule.is_fallback:
@@ -110,7 +112,7 @@ def _conflicts(stack: Stack, rule: Rule) -> Iterator[Conflict]:
                 yield "lookup", "scope", f"could find no record, since {reads}"
 
 
-def _placeholder_errors(stack: Stack, rule: Rule) -> list[str]:
+def _placeholder_errors(stack: LayeredRule, rule: Rule) -> list[str]:
     """A probe that asks about the wrong payment can free a paid key, so a typo is an error."""
     if (probe := rule.probe) is None or not stack.is_valid("probe"):
         return []
@@ -168,7 +170,7 @@ def _conflicts_with_unmatched(rule_set: RuleSet) -> Iterator[Diagnostic]:
         if _reads_a_path_name(selector):
             message = "reads path:, which a request that matches no route does not have"
             yield rule_set.defaults.diagnostic(f"{message}; set unmatched: pass", name)
-    for stack in rule_set.stacks:
+    for stack in rule_set.layered_rules:
         # A record finds its probe by its route's name.
         if stack.rule.name == FALLBACK_NAME and not stack.is_fallback:
             message = "this name is taken by unmatched: guard; rename it, or set unmatched: pass"
@@ -177,7 +179,7 @@ def _conflicts_with_unmatched(rule_set: RuleSet) -> Iterator[Diagnostic]:
 
 def _hidden_lookups(rule_set: RuleSet) -> Iterator[Diagnostic]:
     """Only the first route with a lookup path serves it, and might not find the others' records."""
-    first: dict[str, tuple[Stack, Rule]] = {}
+    first: dict[str, tuple[LayeredRule, Rule]] = {}
     for stack, rule in _in_use(rule_set):
         if rule.lookup and rule.mode == "enforce":
             earlier, its_rule = first.setdefault(rule.lookup.shape, (stack, rule))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.document import Document
-from proxy.config.faults import MAX_ERRORS_SHOWN, Location
+from proxy.config.errors import MAX_ERRORS_SHOWN, Location
 from proxy.config.settings import Service
 from proxy.fields.scalars import (
     Many,

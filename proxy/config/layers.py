@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from proxy.config.document import Document
-from proxy.config.faults import Diagnostic, Location, Place
+from proxy.config.errors import Diagnostic, Location, Place
 from proxy.config.files import PRESET_FILES, PresetFile, validate
 from proxy.rules.rule import RouteFields, Rule, RuleFields, fallback_keys
 
@@ -23,7 +23,7 @@ _WRITES_WITH_A_KEY = {"methods": ["POST", "PATCH"], "required": False}
 
 
 @dataclass(frozen=True)
-class Layer:
+class RuleLayer:
     """The rule fields that stand together in one route, or under one `defaults`."""
 
     document: Document
@@ -45,7 +45,7 @@ class Layer:
         return self.document.diagnostic((*self.location, *field), message)
 
 
-def _layers_of(document: Document) -> tuple[Layer, list[Layer]]:
+def _layers_of(document: Document) -> tuple[RuleLayer, list[RuleLayer]]:
     """A validated document's defaults and routes.
 
     Invalid fields are left out, so that conflicts between the others are reported in the same run.
@@ -55,13 +55,15 @@ def _layers_of(document: Document) -> tuple[Layer, list[Layer]]:
         location[:length] for location in document.invalid | document.unfilled for length in (2, 3)
     }
 
-    def layer(model: type[RuleFields], location: Location, written: Any) -> Layer:
+    def layer(model: type[RuleFields], location: Location, written: Any) -> RuleLayer:
         written = written if isinstance(written, dict) else {}
         valid = {name: each for name, each in written.items() if (*location, name) not in invalid}
         if not valid or (model is RouteFields and "path" not in valid):
-            return Layer(document, location, written, {})
+            return RuleLayer(document, location, written, {})
         fields = model.model_validate(valid, context=document.context)
-        return Layer(document, location, written, {name: getattr(fields, name) for name in valid})
+        return RuleLayer(
+            document, location, written, {name: getattr(fields, name) for name in valid}
+        )
 
     written = document.data.get("routes")
     if isinstance(written, list):
@@ -78,17 +80,17 @@ def _built_in_defaults() -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Stack:
+class LayeredRule:
     """The layers of one route, the strongest first."""
 
-    layers: tuple[Layer, ...]
+    layers: tuple[RuleLayer, ...]
     is_fallback: bool = False
 
     @property
-    def route(self) -> Layer:
+    def route(self) -> RuleLayer:
         return self.layers[0]
 
-    def origin(self, name: str) -> Layer | None:
+    def origin(self, name: str) -> RuleLayer | None:
         """The layer that sets a field; None for the built-in default."""
         return next((layer for layer in self.layers if name in layer.written), None)
 
@@ -124,25 +126,29 @@ class RuleSet:
             self.preset_errors = preset.errors
 
         if routes or ("preset",) in document.invalid:
-            self.stacks = [self._with_defaults(each) for each in routes if "path" in each.values]
+            self.layered_rules = [
+                self._with_defaults(each) for each in routes if "path" in each.values
+            ]
         else:
-            self.stacks = [self._for_no_routes()]
+            self.layered_rules = [self._for_no_routes()]
         self.guards_unmatched = _choice(document, "unmatched") in ("", "guard")
         if self.guards_unmatched and (fallback := self._for_unmatched()):
-            self.stacks.append(fallback)
-        self.rules = tuple(stack.rule for stack in self.stacks)
+            self.layered_rules.append(fallback)
+        self.rules = tuple(stack.rule for stack in self.layered_rules)
 
-    def _with_defaults(self, route: Layer, *, is_fallback: bool = False) -> Stack:
-        return Stack((route, *self._all_defaults), is_fallback)
+    def _with_defaults(self, route: RuleLayer, *, is_fallback: bool = False) -> LayeredRule:
+        return LayeredRule((route, *self._all_defaults), is_fallback)
 
-    def _for_no_routes(self) -> Stack:
+    def _for_no_routes(self) -> LayeredRule:
         source = "the rule for no routes"
-        route = Layer.implied(source, {"path": "/**"})
-        return Stack((route, *self._all_defaults, Layer.implied(source, _WRITES_WITH_A_KEY)))
+        route = RuleLayer.implied(source, {"path": "/**"})
+        return LayeredRule(
+            (route, *self._all_defaults, RuleLayer.implied(source, _WRITES_WITH_A_KEY))
+        )
 
-    def _for_unmatched(self) -> Stack | None:
+    def _for_unmatched(self) -> LayeredRule | None:
         """None if the routes match every POST and PATCH, or if this rule could guard nothing."""
-        rules = [each.rule for each in self.stacks]
+        rules = [each.rule for each in self.layered_rules]
         covered = {method for each in rules if each.path.shape == "/**" for method in each.methods}
         if {"POST", "PATCH"} <= covered:
             return None
@@ -150,11 +156,11 @@ class RuleSet:
         fields = route | _WRITES_WITH_A_KEY
         if {each.mode for each in rules} - {"off"} == {"shadow"}:  # A trial enforces nothing.
             fields |= {"mode": "shadow"}
-        inherited = self._with_defaults(Layer.implied("", fields)).rule
+        inherited = self._with_defaults(RuleLayer.implied("", fields)).rule
         keys = [str(each) for each in fallback_keys(inherited.key)]
         if not keys or inherited.mode == "off":
             return None
-        layer = Layer.implied("unmatched: guard", fields | {"key": keys})
+        layer = RuleLayer.implied("unmatched: guard", fields | {"key": keys})
         return self._with_defaults(layer, is_fallback=True)
 
 

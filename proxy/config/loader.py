@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from proxy.config.conflicts import errors_in, warnings_about
 from proxy.config.document import Document
-from proxy.config.faults import Diagnostic
+from proxy.config.errors import Diagnostic
 from proxy.config.files import ConfigFile, validate
-from proxy.config.layers import RuleSet, Stack
+from proxy.config.layers import LayeredRule, RuleSet
 from proxy.config.settings import Service, Settings
 
 Flags = Mapping[str, str | int | Path | None]
@@ -32,17 +32,19 @@ _NO_FLAGS: Flags = MappingProxyType({})
 _NO_UPSTREAM = "https://upstream.invalid"  # This name never resolves (RFC 6761).
 
 
-class Traced(NamedTuple):
+class SettingsWithOrigins(NamedTuple):
     settings: Settings
-    stacks: list[Stack]  # Where each of `settings.rules` came from.
+    layered_rules: list[LayeredRule]  # Where each of `settings.rules` came from.
 
 
 def load(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True) -> Settings:
     """Raises ConfigError. A command that never calls the backend passes `needs_upstream=False`."""
-    return trace(path, flags, needs_upstream=needs_upstream).settings
+    return load_with_origins(path, flags, needs_upstream=needs_upstream).settings
 
 
-def trace(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True) -> Traced:
+def load_with_origins(
+    path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True
+) -> SettingsWithOrigins:
     """As `load`, but it also tells which line set each field of each rule."""
     document = Document(path)
     for name in [name for name in document.data if name.startswith("x-")]:
@@ -69,7 +71,7 @@ def trace(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool =
         files=tuple(dict.fromkeys(document.files)),
         **service,
     )
-    return Traced(settings, rule_set.stacks)
+    return SettingsWithOrigins(settings, rule_set.layered_rules)
 
 
 def _apply_flags(document: Document, flags: Flags) -> None:

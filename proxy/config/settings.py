@@ -1,16 +1,17 @@
 """Everything in a file but its rules. The descriptions become the reference page."""
 
 import base64
+import binascii
 import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import InstanceOf, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, InstanceOf, ValidationInfo, field_validator
 
 from proxy.config.admin import Admin
-from proxy.config.events import Notify, Retention
-from proxy.fields.network import DatabaseUrl, Listen, Tls, UpstreamUrl
+from proxy.fields.network import DatabaseUrl, Listen, Tls, UpstreamUrl, WebUrl
 from proxy.fields.scalars import (
+    ONE_OR_MORE,
     Boolean,
     Duration,
     Folder,
@@ -19,6 +20,7 @@ from proxy.fields.scalars import (
     ReadableFile,
     Section,
     Size,
+    Ttl,
     choice,
     integer,
     optional,
@@ -26,6 +28,54 @@ from proxy.fields.scalars import (
     setting,
 )
 from proxy.rules.rule import Rule
+
+EVENTS = ("doubt.opened", "doubt.settled", "late_success")
+
+_PREFIX = "whsec_"
+_MIN_SECRET_BYTES = 16
+
+
+def _signing_secret(text: str) -> str:
+    encoded = text.strip().removeprefix(_PREFIX).rstrip("=")
+    encoded += "=" * (-len(encoded) % 4)
+    try:
+        size = len(base64.b64decode(encoded.encode(errors="replace"), validate=True))
+    except binascii.Error:
+        size = 0
+    if size < _MIN_SECRET_BYTES:
+        raise ValueError(
+            f"expected {_PREFIX} and then base64 of at least {_MIN_SECRET_BYTES} bytes; "
+            f"make one with: echo {_PREFIX}$(openssl rand -base64 32)"
+        )
+    return _PREFIX + encoded
+
+
+class NotifyFields(Section):
+    url: WebUrl = setting(..., "Where events are sent, by POST.", secret=True)
+    secret: Annotated[str, parsed(_signing_secret, "secret")] = setting(
+        ..., "Signs them, as Standard Webhooks lays down: `whsec_` and base64.", secret=True
+    )
+    events: Annotated[Many[Annotated[str, choice(*EVENTS)]], ONE_OR_MORE] = setting(
+        list(EVENTS), "Which to send."
+    )
+
+
+def _each_url_once(receivers: tuple[NotifyFields, ...]) -> tuple[NotifyFields, ...]:
+    if len({each.url for each in receivers}) < len(receivers):
+        raise ValueError("expected each url once; list all its events in one entry")
+    return receivers
+
+
+Notify = Annotated[
+    Many[NotifyFields],
+    BeforeValidator(lambda value: [] if value is None else value),
+    AfterValidator(_each_url_once),
+]
+
+
+class Retention(Section):
+    audit: Ttl = setting("never", "When an audit entry is deleted.")
+    events: Ttl = setting("7d", "When an event is deleted, once it has been delivered.")
 
 
 def _encryption_key(text: str) -> bytes:

@@ -3,7 +3,7 @@
 Enforce mode acts on this decision, shadow mode counts it, and the model check runs it.
 """
 
-from enum import Enum
+from enum import Enum, auto
 
 from proxy.core.records import Record
 from proxy.core.transitions import State
@@ -22,14 +22,23 @@ class Step(Enum):
     RESPONSE_UNAVAILABLE = "response_unavailable"
 
 
+class Whose(Enum):
+    """Whose record a request has met."""
+
+    OWN = auto()
+    SAME_ACCOUNT = auto()  # It is this very request, sent under another credential.
+    OTHER = auto()
+
+
 def decide(
-    record: Record | None, *, is_own: bool, is_same: bool | None, may_ask: bool = False
+    record: Record | None, whose: Whose, is_same: bool | None, *, may_ask: bool = False
 ) -> Step:
-    """`is_own` says whether the record is this caller's, and `is_same` whether it was made for this
-    very request, with None if nobody can tell."""
+    """`is_same` says if the record was made for this very request; None if nobody can tell."""
     if record is None:
         return Step.FORWARD
-    if not is_own:  # first, since any other answer would tell of the record
+    if whose is Whose.SAME_ACCOUNT and record.state is State.IN_FLIGHT:
+        return Step.WAIT  # The backend may yet refuse the old credential, which frees the key.
+    if whose is not Whose.OWN:  # This comes early, since any other step would tell of the record.
         return Step.CALLER_CHANGED
     if is_same is False:
         return Step.KEY_REUSED

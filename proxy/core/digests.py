@@ -4,17 +4,33 @@ Each text follows its length, so that no two sequences of texts give the same by
 """
 
 from hashlib import sha256
+from typing import NamedTuple
 
 KEY_PREFIX_BYTES = 8
 _OWNER_BYTES = 16
 
 
-def scope_digest(parts: list[tuple[str, str]]) -> bytes:
-    """Of (selector, value) pairs, sorted by selector."""
-    text = "scope"
+class RequestDigest(NamedTuple):
+    """Stands for a key, a request and an account. See rules/accounts.py."""
+
+    request: bytes
+    # If `jwt` or `authorize` names the account, those values are kept apart, with who gave them.
+    # They tell two accounts apart only if the same issuer or endpoint gave both.
+    voucher: bytes = b""
+    vouched: bytes = b""
+
+
+def labelled_digest(label: str, parts: list[tuple[str, str]]) -> bytes:
+    """Of (name, value) pairs. The label keeps digests that serve different purposes apart."""
+    text = label
     for name, value in parts:
         text += f"{len(name)}:{name}{len(value)}:{value}"
     return sha256(text.encode(errors="surrogatepass")).digest()
+
+
+def scope_digest(parts: list[tuple[str, str]]) -> bytes:
+    """Of (selector, value) pairs, sorted by selector."""
+    return labelled_digest("scope", parts)
 
 
 def key_prefix(key: str) -> bytes:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from proxy.core.digests import RequestDigest
 from proxy.core.transitions import Event, State
 from proxy.messages import Response
 
@@ -78,6 +79,10 @@ class Claim:
     owner: bytes | None = None
     scheme_mark: str | None = None
     origin: str | None = None
+    caller: str | None = None  # see rules/callers.py
+    request_digest: RequestDigest | None = None
+    # Until it is confirmed, it expires with its lease and leaves no doubt. See Guard._find_rival.
+    is_tentative: bool = False
     is_retry: bool = False  # It has taken over a record that was in doubt.
 
 
@@ -106,6 +111,7 @@ class Record:
     status: int | None = None
     response_size: int | None = None  # None if there is no response
     response: bytes | None = None  # as stored; a large one is read separately
+    caller: str | None = None  # see rules/callers.py
     is_fence: bool = False  # It stands for a record under another key scheme.
 
     @property

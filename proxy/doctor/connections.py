@@ -8,9 +8,9 @@ from proxy.config import Settings
 from proxy.doctor.findings import Finding, counted, error, listed, ok
 from proxy.errors import NoResponse, NotSent, SetupError
 from proxy.gateway.forwarder import client_for
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import OutboundClient
 from proxy.rules.sections import Jwt
-from proxy.rules.tokens import read_listed, usable_keys
+from proxy.rules.tokens import fetch_keys, usable_keys
 from proxy.store.ledger import Ledger
 
 
@@ -54,7 +54,7 @@ async def check_others(settings: Settings) -> list[Finding]:
 async def _key_set(check: Jwt, routes: str) -> Finding:
     try:
         with closing(OutboundClient()) as client:
-            keys = usable_keys(await read_listed(check, client.fetch), check)
+            keys = usable_keys(await fetch_keys(check, client.fetch), check)
         if keys:
             return ok("jwks", f"On {routes}: the JWKS has {counted(len(keys), 'signing key')}.")
         cause = "it has no key that can verify a signature"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from proxy.config.faults import printable
+from proxy.errors import printable
 
 _MAX_NAMES = 10  # How many routes a message names. Arbitrary.
 

@@ -110,9 +110,9 @@ class Notifier:
     def jobs(self) -> list[Job]:
         events = self._store.events
         scans: list[tuple[str, Callable[[], Awaitable[int]], float]] = [
-            ("newest opened", partial(events.notice_opened, NEWEST), _SCAN_EVERY_S),
-            ("all opened", events.notice_opened, _FULL_SCAN_EVERY_S),
-            ("settled", events.notice_settled, _SCAN_EVERY_S),
+            ("newest opened", partial(events.find_opened, NEWEST), _SCAN_EVERY_S),
+            ("all opened", events.find_opened, _FULL_SCAN_EVERY_S),
+            ("settled", events.find_settled, _SCAN_EVERY_S),
         ]
         return [
             *(Job(partial(self._scan, *each), _SCAN_EVERY_S) for each in scans),
@@ -145,7 +145,7 @@ class Notifier:
         await self._store_results(url, receiver)
         room = min(_STARTED_AT_ONCE, _MAX_CONNECTIONS - len(receiver.sending))
         if room and time.monotonic() >= receiver.paused_until:
-            for event in await self._store.events.take_notices(url, room, _RESERVED_S):
+            for event in await self._store.events.take_events(url, room, _RESERVED_S):
                 receiver.sending[asyncio.create_task(self._send(event, url, secret))] = event
         if receiver.is_failing:
             return _FAILING_PAUSE_S

@@ -6,6 +6,7 @@ backend's response is still worth storing for the retry. It stops listening only
 """
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 from functools import partial
@@ -58,7 +59,9 @@ class Attempts:
         if attempt := self.by_record.get(record.id):
             await asyncio.wait([attempt.task], timeout=min(left_s, _LOCAL_POLL_S))
         else:
-            await asyncio.sleep(min(left_s, max(waited_s / 4, _MIN_POLL_S), _MAX_POLL_S))
+            # Two racers that have both given their claims back must not come again in step.
+            pause_s = min(max(waited_s / 4, _MIN_POLL_S), _MAX_POLL_S) * random.uniform(0.5, 1.5)
+            await asyncio.sleep(min(left_s, pause_s))
         return True
 
     def shut_down(self) -> None:

@@ -13,8 +13,11 @@ from proxy.engine.attempts import Attempts
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import Forwarder, GuardedRequest, Reply
 from proxy.errors import Overloaded, Problem, Unavailable
-from proxy.rules.identity import Identity
+from proxy.rules.callers import auth_scheme_of
+from proxy.rules.identity import CREDENTIAL, Identity
+from proxy.rules.rule import Rule
 from proxy.store import Store
+from proxy.telemetry.logs import log
 
 # Asks the backend about a doubt that a retry has met, and settles it if it can.
 ProbeNow = Callable[[GuardedRequest, Record], Awaitable[None]]
@@ -58,31 +61,45 @@ class Guard:
                 case Step.TAKE_OVER:
                     if claim := await self._take_over(guarded, found):
                         return await self._attempts.start(guarded, forwarder, claim, claimed_at)
+                case Step.CALLER_CHANGED:
+                    raise another_callers(guarded.rule, guarded.identity, found)
                 case _:
                     return Reply(step.value, found.attempt)
 
-    async def look_up(self, identity: Identity) -> Record:
-        """The caller's record, found as a payment would find it. Raises Problem or Unavailable."""
-        records = await find(self._store, identity)
+    async def look_up(self, rule: Rule, identity: Identity) -> Record:
+        """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
+        found = {each.id: each for each in await find(self._store, identity)}
+        # An id says nothing of its route, so the same key may have been used on another.
+        router, records = self._store.route_tables.routing.router, []
+        for details in await self._store.search.details(list(found)):
+            its = router.match(details.method, details.path)
+            if (
+                its
+                and its.rule.lookup
+                and rule.lookup
+                and its.rule.lookup.shape == rule.lookup.shape
+            ):
+                records.append(found[details.id])
+        # A fence has no path, and stands for a record that this proxy cannot find.
+        records += [each for each in found.values() if each.is_fence]
         for record in records:
-            if identity.owns(record):
+            if not identity.mismatch(record, is_lookup=True):
                 return record
         if records:
-            raise Problem("caller_changed")
+            raise another_callers(rule, identity, records[0], is_lookup=True)
         raise identity.if_absent or Problem("key_unknown")
 
     async def _claim_or_find(self, guarded: GuardedRequest) -> Claim | Record:
         """The claim, if it has won the key; otherwise the record that holds the key."""
         store, identity = self._store, guarded.identity
         id_hash = hash(identity.id)
-        is_over_quota = guarded.reservation.is_over_quota
-        if (
-            self._recent_ids[id_hash % _RECENT_IDS] == id_hash
-            or is_over_quota  # It may still have its replay.
-            or identity.if_absent
-            or (identity.others and len(identity.ids) > 1)
-        ):
-            if record := await self._inspector.choose(guarded, await find(store, identity)):
+        is_retry = self._recent_ids[id_hash % _RECENT_IDS] == id_hash
+        is_over_quota = guarded.reservation.is_over_quota  # It may still have its replay.
+        # A scheme that is no longer active gets no fence, so only a look finds its records.
+        must_look = identity.others and not all(each.is_active for each in identity.others)
+        if is_retry or is_over_quota or must_look or identity.if_absent:
+            record = await self._inspector.choose(guarded, await find(store, identity))
+            if record or (is_retry and (record := await find_same_request(store, guarded))):
                 return record
             if identity.if_absent:
                 raise identity.if_absent
@@ -93,24 +110,32 @@ class Guard:
         claim = guarded.new_claim()
         record = await store.records.claim(claim)
         self._recent_ids[id_hash % _RECENT_IDS] = id_hash
-        if record is None and identity.others:
-            record = await self._find_rival(identity, claim)
+        if record is None and (claim.is_tentative or guarded.request_digests):
+            record = await self._find_rival(guarded, claim)
+        if record and claim.is_tentative:  # The request may have an older record at another id.
+            return await self._inspector.choose(guarded, await find(store, identity)) or record
         return record or claim
 
-    async def _find_rival(self, identity: Identity, claim: Claim) -> Record | None:
+    async def _find_rival(self, guarded: GuardedRequest, claim: Claim) -> Record | None:
         """Looks for a record of this request at another id, and gives the claim back to it.
 
-        The claim is already committed, so two requests that race cannot both miss each other.
+        The claim is already committed, so two requests that race cannot both miss each other. But
+        until its fences stand, another proxy may be forwarding the key, and a probe could take that
+        payment for this claim's. So such a claim is tentative, and a crash here leaves no doubt.
         """
+        attempts = self._store.attempts
         try:
-            for fence_id in identity.ids_to_fence:
-                if rival := await self._place_fence(fence_id, claim):
-                    await self._store.attempts.end_once(AttemptResult(claim, Event.NO_EFFECT))
-                    return rival
+            rival = None
+            for fence_id in guarded.identity.ids_to_fence:
+                rival = rival or await self._place_fence(fence_id, claim)
+            if rival := rival or await find_same_request(self._store, guarded):
+                await attempts.end_once(AttemptResult(claim, Event.NO_EFFECT))
+            elif claim.is_tentative and not await attempts.confirm(claim):
+                raise Unavailable("the claim's lease ran out before it could be confirmed")
         except (Unavailable, Overloaded):
-            self._store.attempts.disown(claim)
+            attempts.disown(claim)
             raise
-        return None
+        return rival
 
     async def _place_fence(self, fence_id: bytes, claim: Claim) -> Record | None:
         """None once the fence stands; otherwise the record that another proxy has made there."""
@@ -137,8 +162,8 @@ class Guard:
                 raise Overloaded("buffered") from None
         if (stored := await self._store.records.response_of(record)) is None:
             return Reply(Step.RESPONSE_UNAVAILABLE.value, record.attempt)
-        accept_encoding = guarded.request.accept_encoding
-        if guarded.rule.replay_merge or replays.needs_decoding(stored, accept_encoding):
+        rule, accept_encoding = guarded.rule, guarded.request.accept_encoding
+        if rule.replay_merge or rule.replay_echo or replays.needs_decoding(stored, accept_encoding):
             stored = await self._inspector.adapt(guarded, stored)
         return Reply("replayed", record.attempt, replays.marked(stored, record.age_s))
 
@@ -154,3 +179,38 @@ async def find(store: Store, identity: Identity) -> list[Record]:
     if records := [each for each in found if not each.is_fence]:
         return sorted(records, key=lambda each: each.age_s, reverse=True)
     return [each for each in found if each.id == identity.id]
+
+
+async def find_same_request(store: Store, guarded: GuardedRequest) -> Record | None:
+    """A live record of this key and request, which its account made under another credential."""
+    if not (digests := guarded.request_digests):
+        return None
+    return await store.records.find_by_digest(list(digests.values()), but=guarded.identity.id)
+
+
+def another_callers(
+    rule: Rule, identity: Identity, record: Record, *, is_lookup: bool = False
+) -> Problem:
+    """The error for a request that has met another caller's record. It logs why."""
+    if "Authorization" not in identity.sources.headers and (
+        scheme := auth_scheme_of(record.caller)
+    ):
+        # Some clients send their password only after a 401, and begin every retry without it.
+        return Problem("scope_missing", challenge=f'{scheme} realm="api"')
+    differs = identity.mismatch(record, is_lookup=is_lookup)
+    fix = "set scope to what names the account, so that a new credential is the same caller"
+    if differs == "host":
+        fix = "if each host is a service of its own, set namespace: header:Host"
+    elif differs != CREDENTIAL:
+        fix = "set scope to the headers that say who is calling; no others are compared then"
+    elif record.id not in identity.ids:
+        fix += "; or, if each credential is an account of its own, credentials_change: false"
+    log.warning(
+        "a key was refused, since another caller may have used it",
+        route=rule.name,
+        key=identity.key.text,
+        attempt=record.attempt,
+        differs=differs,
+        cure=fix,
+    )
+    return Problem("caller_changed")

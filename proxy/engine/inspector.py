@@ -5,7 +5,7 @@ parsing pool if it is large."""
 from proxy.bodies import replays
 from proxy.bodies.fingerprint import ParsedBody, RecentBodies, examine, fingerprint, label_of
 from proxy.bodies.pool import INLINE_BYTES, ParsingPool
-from proxy.core.decision import Step, decide
+from proxy.core.decision import Step, Whose, decide
 from proxy.core.records import Record, RecordPolicy
 from proxy.core.transitions import Event
 from proxy.engine.capacity import Reservation
@@ -20,9 +20,8 @@ from proxy.store import Store
 class BodyInspector:
     def __init__(self, store: Store, pool: ParsingPool, max_response_bytes: int) -> None:
         self._store, self._pool, self._max_response_bytes = store, pool, max_response_bytes
-        # A retry usually has the very same bytes, and hashing is much quicker than parsing. There
-        # are two caches, so that many small bodies cannot evict the large ones.
-        self._small, self._large = RecentBodies(), RecentBodies()
+        # A retry usually has the very same bytes, and hashing is much quicker than parsing.
+        self._recent = RecentBodies()
 
     def check_room(self, size: int, rule: Rule, reservation: Reservation) -> None:
         """Raises Overloaded if `parse` would, for a body of this size."""
@@ -34,24 +33,22 @@ class BodyInspector:
     ) -> ParsedBody:
         """The body's digest, and the values of the `wanted` fields."""
         size = len(body.content)
-        if not (size and (wanted or policy.compare == "canonical")):
-            # It is only hashed, which is quicker than handing it to another process.
+        # A body that is only hashed takes less time than handing it to another process would.
+        if size <= INLINE_BYTES or not (wanted or policy.compare == "canonical"):
             return examine(body, policy, wanted)
         label = label_of(body, policy, wanted)
-        recent = self._small if size <= INLINE_BYTES else self._large
-        if (parsed := recent.get(label)) is None:
-            if size <= INLINE_BYTES:
-                parsed = examine(body, policy, wanted)
-            else:
-                self._pool.check_room(size, keys := reservation.quota_keys)
-                parsed = await self._pool.run(size, keys, examine, body, policy, wanted)
-            recent.keep(label, parsed)
+        if (parsed := self._recent.get(label)) is None:
+            self._pool.check_room(size, keys := reservation.quota_keys)
+            parsed = await self._pool.run(size, keys, examine, body, policy, wanted)
+            self._recent.keep(label, parsed)
         return parsed
 
     async def decide(self, guarded: GuardedRequest, record: Record, may_ask: bool = False) -> Step:
+        identity, whose = guarded.identity, Whose.OWN
+        if identity.mismatch(record):
+            whose = Whose.OTHER if record.id in identity.ids else Whose.SAME_ACCOUNT
         is_same = await self._is_same_request(guarded, record)
-        is_own = guarded.identity.owns(record)
-        return decide(record, is_own=is_own, is_same=is_same, may_ask=may_ask)
+        return decide(record, whose, is_same, may_ask=may_ask)
 
     async def choose(self, guarded: GuardedRequest, records: list[Record]) -> Record | None:
         """The first record that was made for this request, or else the first of all.
@@ -79,7 +76,7 @@ class BodyInspector:
         """A stored response as this caller can read it, with the route's `replay_merge`."""
         decode = replays.needs_decoding(stored, guarded.request.accept_encoding)
         limit, merge = self._max_response_bytes, guarded.rule.replay_merge
-        size, keys = min(replays.plain_size_bound(stored), limit), guarded.reservation.quota_keys
+        size, keys = replays.cost_of_adapting(stored, limit), guarded.reservation.quota_keys
         self._pool.check_room(size, keys)
         return await self._pool.run(size, keys, replays.adapted, stored, decode, merge, limit)
 

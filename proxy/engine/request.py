@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from proxy.core.digests import RequestDigest
 from proxy.core.records import Claim, new_attempt
 from proxy.engine.capacity import Reservation
 from proxy.messages import Request, Response, ascii_path
@@ -35,6 +36,8 @@ class GuardedRequest:
     remembered: dict[str, str]
     reservation: Reservation
     trace: Trace
+    # By a scheme's mark: what a record of this request under another credential would carry.
+    request_digests: dict[str, RequestDigest]
 
     def new_claim(self) -> Claim:
         rule, request, identity = self.rule, self.request, self.identity
@@ -50,7 +53,10 @@ class GuardedRequest:
             self.remembered,
             identity.owner,
             identity.mark,
-            stored_origin(rule, request.host, identity.key.spellings),
+            stored_origin(rule, request.host, identity.key.spellings, request.upstream),
+            identity.describe_caller(),
+            self.request_digests.get(identity.mark),
+            bool(identity.others and identity.ids_to_fence),
         )
 
 

@@ -14,7 +14,7 @@ from proxy.bodies import replays
 from proxy.core.decision import Step
 from proxy.core.records import AttemptResult, Record
 from proxy.core.transitions import Event, State
-from proxy.engine.guard import find
+from proxy.engine.guard import another_callers, find, find_same_request
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
 from proxy.errors import NotSent, Overloaded, ResponseLost, Unavailable
@@ -54,6 +54,7 @@ class ShadowObserver:
         record = Record(
             identity.id, State.IN_FLIGHT, "", 1, identity.owner, guarded.fingerprint, policy, 0
         )
+        record.caller = identity.describe_caller()
         own = _InFlight(record, result, asyncio.get_running_loop().create_future())
         try:
             try:
@@ -90,8 +91,12 @@ class ShadowObserver:
         records, doubt = await asyncio.gather(
             find(store, identity), store.shadow.read_doubt(identity.id)
         )
-        if found := await self._inspector.choose(guarded, records) or doubt:
-            return await self._inspector.decide(guarded, found)
+        found = await self._inspector.choose(guarded, records) or doubt
+        if found := found or await find_same_request(store, guarded):
+            step = await self._inspector.decide(guarded, found)
+            if step is Step.CALLER_CHANGED:
+                raise another_callers(guarded.rule, identity, found)
+            return step
         if identity.if_absent:
             raise identity.if_absent
         return Step.FORWARD

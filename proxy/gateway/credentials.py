@@ -15,7 +15,7 @@ from proxy.http.request import NOT_FORWARDED, IncomingRequest
 from proxy.messages import Fetch, OutboundRequest, Response
 from proxy.rules.rule import Rule
 from proxy.rules.sections import Jwt
-from proxy.rules.selectors import Selector, Sources, Vouched
+from proxy.rules.selectors import AUTHORIZE_PATH, ISSUER, Selector, Sources, Vouched
 from proxy.rules.tokens import Verifier, claim_texts
 from proxy.telemetry.logs import log
 from proxy.telemetry.traces import Trace
@@ -70,6 +70,7 @@ class Credentials:
         with trace.span("authorize"):
             return {
                 **vouched,
+                AUTHORIZE_PATH: [rule.authorize.path],
                 **await self._authorize(incoming, rule, rule.authorize.path, selectors),
             }
 
@@ -77,7 +78,7 @@ class Credentials:
         self, rule: Rule, jwt: Jwt, sources: Sources, selectors: list[Selector]
     ) -> Vouched:
         claims, vouched = await self._verifier.claims(jwt, sources.headers), {}
-        for each in selectors:
+        for each in (*selectors, ISSUER):
             if each.source == "jwt":
                 vouched[each] = values = claim_texts(claims, each.name)
                 if not values and each in rule.key_scheme.selectors:

@@ -17,7 +17,7 @@ def error_response(problem: Problem, rule: Rule | None = None) -> Response:
     """In the words of the route's `errors` and `error_body`, if there is a route."""
     if isinstance(problem, Overloaded):
         metrics.SHED.labels(problem.reason).inc()
-    return own_response(*_worded(problem.code, problem.detail, rule))
+    return own_response(*_worded(problem.code, problem.detail, problem.challenge, rule))
 
 
 def unrouted_error_response(problem: Problem) -> Response:
@@ -31,7 +31,9 @@ def own_response(status: int, headers: Headers, body: bytes) -> Response:
 
 
 @lru_cache(maxsize=256)  # Errors come in floods, and must be cheap then.
-def _worded(own_code: str, detail: str | None, rule: Rule | None) -> tuple[int, Headers, bytes]:
+def _worded(
+    own_code: str, detail: str | None, challenge: str | None, rule: Rule | None
+) -> tuple[int, Headers, bytes]:
     kind, style = PROBLEMS[own_code], rule.errors.get(own_code, _PLAIN) if rule else _PLAIN
     status, code = style.status or kind.status, style.code or own_code
     category = style.type or ("api_error" if kind.status >= 500 else "invalid_request_error")
@@ -39,7 +41,7 @@ def _worded(own_code: str, detail: str | None, rule: Rule | None) -> tuple[int, 
     if kind.retry_after_s:
         headers["Retry-After"] = str(kind.retry_after_s)
     if status == 401:  # RFC 9110, section 15.5.2, requires a challenge.
-        headers["WWW-Authenticate"] = kind.challenge
+        headers["WWW-Authenticate"] = challenge or kind.challenge
     by_lower_name = {
         name.lower(): (name.encode(), value.encode())
         for name, value in (*headers.items(), *style.headers.items())

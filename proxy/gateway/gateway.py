@@ -18,10 +18,10 @@ from proxy.gateway.shadow import Shadow
 from proxy.http.client import Client
 from proxy.http.request import IncomingRequest
 from proxy.messages import Response, ascii_path
-from proxy.rules.cors import preflight
 from proxy.rules.identity import NotGuarded
 from proxy.rules.route_tables import Route
 from proxy.rules.rule import Rule
+from proxy.rules.sections import preflight
 from proxy.rules.selectors import Sources
 from proxy.store.route_tables import RouteTables
 from proxy.telemetry import metrics
@@ -119,7 +119,7 @@ class Gateway:
             reservation.reserve_slot()
             identity = await self._intake.identify_lookup(incoming, route, head)
             key = identity.key.text
-            record = await self._guard.look_up(identity)
+            record = await self._guard.look_up(rule, identity)
             body = json.dumps({"state": record.state.public, "status": record.status}).encode()
             headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
             reply = Reply("looked_up", record.attempt, own_response(200, headers, body))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from aiohttp import EMPTY_PAYLOAD
 
 from proxy.bodies.fingerprint import fingerprint
-from proxy.config.settings import Limits
+from proxy.config.settings import Settings
 from proxy.engine.capacity import Reservation
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
@@ -23,8 +23,9 @@ from proxy.http.request_reader import BROKEN
 from proxy.http.server_connection import BodyBroken
 from proxy.messages import Body, Request
 from proxy.rules import identity, keys
+from proxy.rules.accounts import request_digest
 from proxy.rules.identity import FoundKey, Identity, NotGuarded
-from proxy.rules.remembered import remembered
+from proxy.rules.remembered import remembered, upstream_mark
 from proxy.rules.route_tables import Route
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
@@ -60,10 +61,14 @@ class Keys(NamedTuple):
 
 class Intake:
     def __init__(
-        self, inspector: BodyInspector, credentials: Credentials, backend: Client, limits: Limits
+        self,
+        inspector: BodyInspector,
+        credentials: Credentials,
+        backend: Client,
+        settings: Settings,
     ) -> None:
         self._inspector, self._credentials, self._backend = inspector, credentials, backend
-        self._limits = limits
+        self._limits, self._upstream = settings.limits, upstream_mark(settings.upstream.url)
         self._warned: set[tuple[str, str]] = set()
         self.is_open = False  # until the database has been migrated and the rules have joined
 
@@ -89,7 +94,9 @@ class Intake:
         encoding = ",".join(headers.getall("Content-Encoding", ()))
         body = Body(incoming.received[0], headers.get("Content-Type", ""), encoding)
         host = incoming.host_at(self._backend)
-        return Request(incoming.method, incoming.path, incoming.query, headers, body, host)
+        return Request(
+            incoming.method, incoming.path, incoming.query, headers, body, host, self._upstream
+        )
 
     async def find_keys(self, route: Route, request: Request, reservation: Reservation) -> Keys:
         """Raises NotGuarded if the request has no key, and needs none."""
@@ -122,10 +129,21 @@ class Intake:
         trace: Trace,
     ) -> GuardedRequest:
         rule = its_keys.route.rule
-        caller, sources = await self._identify_caller(incoming, its_keys, trace)
-        digest = fingerprint(request.method, request.path, request.query, its_keys.body_digest)
-        values = remembered(rule, sources) if rule.remember else {}
-        return GuardedRequest(rule, request, caller, digest, values, reservation, trace)
+        caller, its_keys = await self._identify_caller(incoming, its_keys, trace)
+        method, path, query, *_ = request
+        digest = fingerprint(method, path, query, its_keys.body_digest)
+        values = remembered(rule, its_keys.sources) if rule.remember else {}
+        request_digests = {}
+        if rule.credentials_change and rule.compare != "none":
+            same = digest
+            if path.endswith("/"):  # A trailing slash does not make it another request.
+                same = fingerprint(method, path[:-1], query, its_keys.body_digest)
+            for each in its_keys.found:
+                if found := request_digest(each, same):
+                    request_digests[each.mark] = found
+        return GuardedRequest(
+            rule, request, caller, digest, values, reservation, trace, request_digests
+        )
 
     async def identify_lookup(
         self, incoming: IncomingRequest, route: Route, sources: Sources
@@ -193,8 +211,8 @@ class Intake:
 
     async def _identify_caller(
         self, incoming: IncomingRequest, its_keys: Keys, trace: Trace
-    ) -> tuple[Identity, Sources]:
-        """Also gives the sources, now with the values that `jwt` and `authorize` vouch for."""
+    ) -> tuple[Identity, Keys]:
+        """Also gives the keys back, now with the values that `jwt` and `authorize` vouch for."""
         route, sources, found, refusal, _ = its_keys
         rule = route.rule
         if route.missing_field:
@@ -216,13 +234,13 @@ class Intake:
         if rule.jwt or rule.authorize:
             also = [selector for each in found for selector in each.scheme.vouched_selectors]
             vouched = await self._credentials.vouch(incoming, rule, sources, also, trace)
-            sources = sources._replace(vouched=vouched)
-            found = [each.with_vouched(vouched) for each in found if each.can_read(vouched)]
+            found = [each.with_vouched(vouched) for each in found]
+            its_keys = its_keys._replace(sources=sources._replace(vouched=vouched), found=found)
         if not self.is_open:
             raise Problem("database_unavailable")
         if len(found) == 1 and not refusal:
-            return found[0].identity(), sources
-        return identity.combine(found, refusal, has_caller=has_caller), sources
+            return identity.identify(*found[0][:4]), its_keys
+        return identity.combine(found, refusal, has_caller=has_caller), its_keys
 
     def _warn_once(self, rule: Rule, event: str, fix: str) -> None:
         if (rule.name, event) not in self._warned:

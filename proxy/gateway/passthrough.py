@@ -12,7 +12,7 @@ from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
 from proxy.http.client import Client, Exchange
 from proxy.http.client_connection import Head
 from proxy.http.request import IncomingRequest
-from proxy.http.request_reader import BROKEN, answer_head
+from proxy.http.request_reader import BROKEN, response_head
 from proxy.http.server_connection import BodyBroken
 from proxy.http.sockets import Peer, chunk
 from proxy.messages import Headers, Response, joined
@@ -89,7 +89,7 @@ class Passthrough:
     async def _upload(self, incoming: IncomingRequest, exchange: Exchange) -> Problem | None:
         """Returns what was wrong with the caller's body. The backend then sees a reset."""
         backend, is_chunked = exchange.connection, incoming.declared_length is None
-        backend.expect_early_answer()
+        backend.expect_early_response()
         incoming.invite_body()
         try:
             while not exchange.request_sent:
@@ -122,13 +122,13 @@ async def stream_response(
         return
     content_type = joined(head.headers, b"content-type").lower()
     incoming.connection.is_endless = content_type.startswith(b"text/event-stream")
-    incoming.begin_answer(head)
+    incoming.begin_response(head)
     try:
         while True:
             data, start = start or await head.body.readany(), b""
             if listener is not None:
                 listener.on_piece(head, data)
-            await incoming.continue_answer(data)
+            await incoming.continue_response(data)
             if not data:
                 return
     except ResponseLost:
@@ -143,7 +143,7 @@ async def tunnel(incoming: IncomingRequest, head: Head, backend: Peer) -> None:
     if not connection.is_open:
         return
     connection.on_lost = None  # the caller's last frames are still to be passed on
-    connection.write(answer_head(101, head.reason, head.headers + UPGRADE, b""))
+    connection.write(response_head(101, head.reason, head.headers + UPGRADE, b""))
     pumps = [
         asyncio.create_task(_pump(connection.become_tunnel(), backend)),
         asyncio.create_task(_pump(head.body, connection)),

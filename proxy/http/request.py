@@ -12,7 +12,7 @@ from proxy.errors import Problem
 from proxy.http.client import Client
 from proxy.http.client_connection import Head
 from proxy.http.internals import RequestHead
-from proxy.http.request_reader import answer_head
+from proxy.http.request_reader import response_head
 from proxy.http.server_connection import ServerConnection
 from proxy.http.sockets import chunk
 from proxy.messages import HOP_BY_HOP, Headers, Response, end_to_end, joined, serialize
@@ -116,11 +116,11 @@ class IncomingRequest:
         body = response.body
         self._write_head(response.status, response.reason, response.headers, len(body), body)
 
-    def begin_answer(self, head: Head) -> None:
+    def begin_response(self, head: Head) -> None:
         """Starts a streamed response. Its pieces follow, and an empty one ends it."""
         self._write_head(head.status, head.reason, head.headers, head.length, b"")
 
-    async def continue_answer(self, data: bytes) -> None:
+    async def continue_response(self, data: bytes) -> None:
         self.connection.write(chunk(data) if self._chunking else data)
         await self.connection.drain()
 
@@ -152,4 +152,4 @@ class IncomingRequest:
         if keep and message.version < HttpVersion11:
             framing += b"Connection: keep-alive\r\n"
         self.keeps_connection, connection.is_responding = keep, True
-        connection.write(answer_head(status, reason, headers, framing) + body)
+        connection.write(response_head(status, reason, headers, framing) + body)

@@ -176,7 +176,7 @@ def _reading_of(content_type: str) -> str:
     return content_type if media_type.startswith("multipart/") else media_type
 
 
-def answer_head(status: int, reason: bytes | None, headers: Headers, framing: bytes) -> bytes:
+def response_head(status: int, reason: bytes | None, headers: Headers, framing: bytes) -> bytes:
     if reason is None:
         reason = _PHRASES.get(status, b"")
     return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, reason, serialize(headers), framing)

@@ -14,7 +14,7 @@ from aiohttp import StreamReader
 
 from proxy.errors import Problem
 from proxy.http.internals import READ_BUFFER_BYTES, RequestHead
-from proxy.http.request_reader import RequestReader, answer_head
+from proxy.http.request_reader import RequestReader, response_head
 from proxy.http.sockets import HALF_CLOSE_S, METER, Peer, silence_before_end_s
 from proxy.messages import Response
 
@@ -222,7 +222,7 @@ class ServerConnection(Peer):
         """Sends an error and ends the connection, when there is no request to serve."""
         response = self._server.error_response(problem)
         framing = b"Content-Length: %d\r\nConnection: close\r\n" % len(response.body)
-        self.write(answer_head(response.status, None, response.headers, framing) + response.body)
+        self.write(response_head(response.status, None, response.headers, framing) + response.body)
         self._end(may_be_sending=True)
 
     def drop_if_stalled(self, now: float) -> None:

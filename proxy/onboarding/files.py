@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from proxy.config.faults import Place, printable
-from proxy.errors import SetupError
+from proxy.config.errors import Place
+from proxy.errors import SetupError, printable
 
 
 class BadInput(SetupError):

@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 import typer
 
 from proxy.config import ConfigError, load
-from proxy.config.faults import printable
-from proxy.config.loader import Traced, trace
+from proxy.config.loader import SettingsWithOrigins, load_with_origins
+from proxy.errors import printable
 from proxy.onboarding.files import BadInput, to_yaml
 from proxy.onboarding.init_operations import WRITES, ApiSummary, Parameter, WriteOperation
 from proxy.onboarding.openapi import Description, fields, narrowest_first, text
@@ -70,7 +70,7 @@ def without_description(has_preset: bool) -> Draft:
     return Draft({"key": USUAL_KEY, "scope": USUAL_SCOPE}, [], [note])
 
 
-def from_description(api: ApiSummary, base: Traced, has_preset: bool) -> Draft:
+def from_description(api: ApiSummary, base: SettingsWithOrigins, has_preset: bool) -> Draft:
     """Draft the rules. `base` is the configuration with only the upstream and the preset set."""
     draft = Draft(notes=list(api.notes))
     operations = _without_upstream_path(
@@ -157,11 +157,11 @@ def _advice_on_tokens(operations: list[WriteOperation]) -> Iterator[str]:
         )
 
 
-def _is_covered(operation: WriteOperation, base: Traced) -> bool:
+def _is_covered(operation: WriteOperation, base: SettingsWithOrigins) -> bool:
     """Whether a route that the preset lists matches this operation and reads its key."""
     rules = base.settings.rules
     found = match(rules, operation.method, "/" + "/".join(operation.pattern.filled("1")))
-    if found is None or not base.stacks[rules.index(found.rule)].route.location:
+    if found is None or not base.layered_rules[rules.index(found.rule)].route.location:
         return False
     return operation.key is None or Selector.parse(str(operation.key)) in found.rule.key_scheme.key
 
@@ -299,7 +299,7 @@ class GeneratedConfig(NamedTuple):
 
 def generate_config(upstream: str, preset: str | None, openapi: Path | None) -> GeneratedConfig:
     """The text of a valid configuration, and the notes in it. Raises SetupError."""
-    base = trace(None, {"upstream": upstream, "preset": preset})
+    base = load_with_origins(None, {"upstream": upstream, "preset": preset})
     draft, title = without_description(preset is not None), ""
     if openapi:
         description = Description(openapi)
@@ -317,7 +317,7 @@ def generate_config(upstream: str, preset: str | None, openapi: Path | None) -> 
         try:
             load(path)
         except ConfigError as error:
-            cause = error.faults[0].message
+            cause = error.diagnostics[0].message
             raise BadInput(openapi or "init", f"its rules would not pass check: {cause}") from None
     return GeneratedConfig(content, notes)
 

@@ -20,12 +20,10 @@ import typer
 import uvloop
 
 from proxy.config import Settings
-from proxy.config.faults import printable
-from proxy.config.loader import Traced, trace
+from proxy.config.loader import SettingsWithOrigins, load_with_origins
 from proxy.core.transitions import Event
-from proxy.errors import NoResponse, NotSent, SetupError
-from proxy.http.client import Client
-from proxy.http.outbound import OutboundClient
+from proxy.errors import NoResponse, NotSent, SetupError, printable
+from proxy.http.client import Client, OutboundClient
 from proxy.messages import Response, joined
 from proxy.onboarding.files import BadInput
 from proxy.onboarding.http_file import Sample, header_of, read_sample
@@ -203,7 +201,7 @@ class CaseRunner:
         try:
             return _reply_of(
                 await client.fetch(
-                    request._replace(timeout_s=timeout_s, max_answer_bytes=MAX_RESPONSE_BYTES)
+                    request._replace(timeout_s=timeout_s, max_response_bytes=MAX_RESPONSE_BYTES)
                 )
             )
         except NoResponse:
@@ -298,9 +296,11 @@ class Interrupted(SetupError):
 
 
 class Verification:
-    def __init__(self, traced: Traced, sample: Sample, credential: tuple[str, str] | None) -> None:
-        self._settings, self._sample, self._credential = traced.settings, sample, credential
-        self._advisor = Advisor(traced, sample)
+    def __init__(
+        self, loaded: SettingsWithOrigins, sample: Sample, credential: tuple[str, str] | None
+    ) -> None:
+        self._settings, self._sample, self._credential = loaded.settings, sample, credential
+        self._advisor = Advisor(loaded, sample)
         self._is_interrupted = False
         self._cases_task: asyncio.Task[None] | None = None
 
@@ -360,8 +360,10 @@ def run(
     """Run the command, and return its exit status."""
     try:
         # The file's database is never used, so a variable that it names need not be set.
-        traced = trace(config, flags | {"database_url": "postgresql://database.invalid"})
-        url = traced.settings.upstream.url
+        loaded = load_with_origins(
+            config, flags | {"database_url": "postgresql://database.invalid"}
+        )
+        url = loaded.settings.upstream.url
         sample = read_sample(request, url)
         credential = None if other_credential is None else header_of(other_credential)
         if other_credential is not None and credential is None:
@@ -375,7 +377,7 @@ def run(
         typer.echo(f"{warning}\nStarting a proxy with a temporary database.", err=True)
         logs.configure("text", "error")
         progress = ProgressPrinter(to_stderr=as_json)
-        report = Verification(traced, sample, credential).run(progress.show)
+        report = Verification(loaded, sample, credential).run(progress.show)
     except SetupError as error:
         error.exit_status = max(error.exit_status, 2)  # 1 means that the rules failed
         if as_json:

@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from proxy.app import embedded
-from proxy.app.startup import prepare
+from proxy.app.service import prepare
 from proxy.app.worker import Worker
 from proxy.config import Settings
 from proxy.config.settings import DatabaseSection, Upstream
 from proxy.errors import NoResponse
+from proxy.gateway.errors import unrouted_error_response
 from proxy.gateway.forwarder import client_for
-from proxy.gateway.responses import refusal_of_no_request
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import OutboundClient
 from proxy.http.request import IncomingRequest
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
@@ -67,7 +67,7 @@ class Relay:
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._host = f"127.0.0.1:{self._socket.getsockname()[1]}"
         self.url = f"http://{self._host}"
-        self._server = Server(self._handle, refusal_of_no_request, _BOUNDS, _MAX_CONNECTIONS)
+        self._server = Server(self._handle, unrouted_error_response, _BOUNDS, _MAX_CONNECTIONS)
         self._traffic: Traffic | None = None
 
     async def start(self) -> None:
@@ -92,7 +92,7 @@ class Relay:
             self._headers(caller),
             body or None,
             timeout_s=self._timeout_s,
-            max_answer_bytes=MAX_RESPONSE_BYTES,
+            max_response_bytes=MAX_RESPONSE_BYTES,
         )
         traffic = self._traffic
         if traffic and _identity(traffic.request) == _identity(request):

@@ -12,9 +12,9 @@ from urllib.parse import parse_qsl
 
 import typer
 
-from proxy.config.faults import printable
-from proxy.config.layers import Stack
-from proxy.config.loader import Traced
+from proxy.config.layers import LayeredRule
+from proxy.config.loader import SettingsWithOrigins
+from proxy.errors import printable
 from proxy.messages import Response
 from proxy.onboarding.files import to_yaml
 from proxy.onboarding.http_file import KEY, Sample
@@ -96,12 +96,14 @@ _STABLE_SCOPE = "{jwt: {jwks_url: URL}, scope: jwt:sub}"
 class Advisor:
     """Explains why a case went wrong, and suggests the line of YAML that would fix it."""
 
-    def __init__(self, traced: Traced, sample: Sample) -> None:
-        rules, self._sample = traced.settings.rules, sample
+    def __init__(self, loaded: SettingsWithOrigins, sample: Sample) -> None:
+        rules, self._sample = loaded.settings.rules, sample
         found = match(rules, sample.method, sample.path)
         self.rule = found.rule if found else None
-        self._stack: Stack | None = traced.stacks[rules.index(found.rule)] if found else None
-        self._file = traced.stacks[0].layers[1].document if traced.stacks else None
+        self._stack: LayeredRule | None = (
+            loaded.layered_rules[rules.index(found.rule)] if found else None
+        )
+        self._file = loaded.layered_rules[0].layers[1].document if loaded.layered_rules else None
 
     def for_unguarded(self) -> Advice:
         sample, rule = self._sample, self.rule

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from proxy.core import digests
 from proxy.core.records import Record
+from proxy.rules import callers
 from proxy.rules.keys import Key, KeyScheme
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import VOUCHED, Selector, Sources, Vouched
@@ -22,6 +23,7 @@ _IS_UNGUESSABLE = re.compile(
     r"[0-9a-f]{8}-[0-9a-f]{4}-[47][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
 ).fullmatch
 _NO_NAMESPACE = digests.scope_digest([])
+CREDENTIAL = "the credential"
 
 
 class Identity(NamedTuple):
@@ -32,6 +34,8 @@ class Identity(NamedTuple):
     scope: bytes  # the digest of who is calling
     owner: bytes | None  # only for a key that is unique across callers, whose id has no scope
     mark: str  # of the scheme
+    scheme: KeyScheme
+    sources: Sources
     others: tuple["Identity", ...] = ()
     is_active: bool = True  # some proxy may claim under this scheme
     # This scheme saw no caller though the one in force does, so its record may be a stranger's.
@@ -39,11 +43,26 @@ class Identity(NamedTuple):
     # Raised if there is no record: the rules in force would not accept this as a new request.
     if_absent: Exception | None = None
 
-    def owns(self, record: Record) -> bool:
-        """Whether a record that was found at one of the ids is this caller's."""
-        if record.id == self.id and record.owner in (None, self.owner) and not self.is_hidden:
-            return True
-        return any(each.owns(record) for each in self.others)
+    def mismatch(self, record: Record, *, is_lookup: bool = False) -> str | None:
+        """None if the record is this caller's. Otherwise CREDENTIAL, or the header that differs."""
+        for each in (self, *self.others):
+            if record.id == each.id and record.owner in (None, each.owner) and not each.is_hidden:
+                return record.caller and callers.differing_header(
+                    record.caller, each.scheme, each.sources.headers, each.salt, is_lookup=is_lookup
+                )
+        return CREDENTIAL
+
+    def describe_caller(self) -> str | None:
+        """What a record keeps in order to know its caller again. See callers.py."""
+        scheme, sources = self.scheme, self.sources
+        is_random_key, has_caller = is_random_uuid(self.key), names_a_caller(scheme, sources)
+        level = callers.level_for(scheme, is_random_key=is_random_key, has_caller=has_caller)
+        return callers.describe_caller(scheme, level, sources.headers, self.salt)
+
+    @property
+    def salt(self) -> bytes:
+        """With the scope in it, a reader of the database cannot test guesses at a header."""
+        return self.scope + self.id
 
     @property
     def ids(self) -> list[bytes]:
@@ -67,14 +86,12 @@ class FoundKey(NamedTuple):
     sources: Sources
     is_active: bool = True
 
-    def can_read(self, vouched: Vouched) -> bool:
-        return all(vouched.get(each) for each in self.scheme.vouched_selectors)
+    def is_readable(self) -> bool:
+        """False if the token or `authorize` lacks a value that the scheme reads."""
+        return all(map(self.sources.values, self.scheme.vouched_selectors))
 
     def with_vouched(self, vouched: Vouched) -> Self:
         return self._replace(sources=self.sources._replace(vouched=vouched))
-
-    def identity(self) -> Identity:
-        return identify(self.scheme, self.mark, self.sources, self.key)
 
 
 def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: bool) -> Identity:
@@ -83,10 +100,10 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
     `refusal` is what the scheme in force makes of it, and `has_caller` whether that sees a caller.
     """
     identities = []
-    for each in found:
+    for each in filter(FoundKey.is_readable, found):
         is_guessable = not (names_a_caller(each.scheme, each.sources) or is_random_uuid(each.key))
         identities.append(
-            each.identity()._replace(
+            identify(*each[:4])._replace(
                 is_active=each.is_active, is_hidden=has_caller and is_guessable
             )
         )
@@ -98,13 +115,20 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
     return first._replace(others=tuple(others), if_absent=None if is_guarded else refusal)
 
 
-def identify(scheme: KeyScheme, mark: str, sources: Sources, key: Key) -> Identity:
-    scope, text, unique = _digest(scheme.scope_parts, sources), key.text, scheme.unique_keys
-    if unique == "never" or (unique == "uuids" and not _HOLDS_UUID(text)):
-        return Identity(key, digests.record_id(scope, text), scope, None, mark)
-    namespace = _digest(scheme.namespace_parts, sources) if scheme.namespace else _NO_NAMESPACE
-    record_id = digests.unique_record_id(namespace, text)
-    return Identity(key, record_id, scope, digests.owner(scope, text), mark)
+def identify(scheme: KeyScheme, mark: str, key: Key, sources: Sources) -> Identity:
+    scope, text = _digest(scheme.scope_parts, sources), key.text
+    if is_unique(scheme, key):
+        namespace = _digest(scheme.namespace_parts, sources) if scheme.namespace else _NO_NAMESPACE
+        record_id, owner = digests.unique_record_id(namespace, text), digests.owner(scope, text)
+    else:
+        record_id, owner = digests.record_id(scope, text), None
+    return Identity(key, record_id, scope, owner, mark, scheme, sources)
+
+
+def is_unique(scheme: KeyScheme, key: Key) -> bool:
+    """Whether the key is one record for all callers."""
+    unique = scheme.unique_keys
+    return unique == "always" or (unique == "uuids" and _HOLDS_UUID(key.text) is not None)
 
 
 def is_random_uuid(key: Key) -> bool:

@@ -21,6 +21,8 @@ KeySpelling = Literal["exact", "lenient"]
 UniqueKeys = Literal["never", "uuids", "always"]
 
 _SELECTOR_FIELDS = ("key", "scope", "namespace")
+_CREDENTIAL = re.compile("authorization|key|token|jwt|secret|session", re.IGNORECASE)
+_DEFAULT_SCOPE = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,29 @@ class KeyScheme:
     @cached_property
     def vouched_selectors(self) -> tuple[Selector, ...]:
         return tuple(sorted(each for each in self.selectors if each.source in VOUCHED))
+
+    @cached_property
+    def credentials(self) -> frozenset[str]:
+        """The `scope` selectors whose values may be renewed while the caller stays the same."""
+        return frozenset(
+            str(each)
+            for each in set(self.scope) - set(self.namespace)
+            if each.source == "cookie"
+            or (each.source in ("header", "query", "body") and _CREDENTIAL.search(each.name))
+        )
+
+    @cached_property
+    def has_vouched_namespace(self) -> bool:
+        return any(each.source in VOUCHED for each in self.namespace)
+
+    @cached_property
+    def has_default_scope(self) -> bool:
+        """Whether it reads only headers that any caller might have, and so may miss who it is."""
+        return bool(self.scope) and set(self.scope) <= _DEFAULT_SCOPE
+
+    @cached_property
+    def key_headers(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.key if each.source == "header")
 
     def spelled_out(self) -> dict[str, str]:
         """Each field as a file would have it."""

@@ -7,6 +7,7 @@ same way as the payment reached it.
 import json
 from collections.abc import Mapping
 from functools import lru_cache
+from hashlib import sha256
 
 from pydantic import BaseModel, ValidationError
 
@@ -21,16 +22,22 @@ class Origin(BaseModel, frozen=True):
     """A record of release 1 has none. A value that could not be kept is an empty text."""
 
     host: str  # the `Host` that the backend got
+    upstream: str | None = None  # the mark of its `upstream.url`; None before release 3
     spellings: tuple[str, ...] = ()  # of the key as it was sent, where that was another way
     remembered_from: Mapping[str, str] = {}  # each name's selector
 
 
 @lru_cache(maxsize=256)  # most records of a route have the same
-def stored_origin(rule: Rule, host: str, spellings: tuple[str, ...]) -> str:
+def stored_origin(rule: Rule, host: str, spellings: tuple[str, ...], upstream: str = "") -> str:
     host, *sent = (each if is_keepable(each) else "" for each in (host, *spellings))
-    members = {"spellings": sent, "remembered_from": rule.remembered_from}
+    members = {"upstream": upstream, "spellings": sent, "remembered_from": rule.remembered_from}
     present = {name: value for name, value in members.items() if value}
     return json.dumps({"host": host, **present}, separators=(",", ":"))
+
+
+def upstream_mark(url: str) -> str:
+    """A digest, which keeps a record short however long the URL is."""
+    return sha256(url.encode()).hexdigest()[:8]
 
 
 def read_origin(stored: str) -> Origin | None:

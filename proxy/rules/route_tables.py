@@ -248,10 +248,9 @@ class Routing:
         others, missing_field = list(_also_look_up(found)), None
         for known in self._other_tables:
             for other in self._schemes_in(known, rule, method, path):
-                if not (lacking := rule.lacks_for(other.scheme)):
-                    others.append(other)
-                elif not other.fenced_table:
-                    missing_field = lacking
+                others.append(other)
+                if not other.fenced_table:
+                    missing_field = missing_field or rule.lacks_for(other.scheme)
         return Route(rule, found.path_values, _merged(rule, others), missing_field)
 
     def _schemes_in(

@@ -30,12 +30,11 @@ from proxy.fields.scalars import (
     optional,
     setting,
 )
-from proxy.rules.cors import Cors
 from proxy.rules.keys import KeyFormat, KeyScheme, KeySpelling, UniqueKeys, mark_of, spelled
 from proxy.rules.outcomes import Outcome
 from proxy.rules.probe import Probe
 from proxy.rules.problems import ERROR_PLACEHOLDERS
-from proxy.rules.sections import Authorize, ErrorStyle, Jwt
+from proxy.rules.sections import Authorize, Cors, ErrorStyle, Jwt
 from proxy.rules.selectors import VOUCHED, Selector
 from proxy.rules.values import (
     AS_JSON,
@@ -54,6 +53,7 @@ from proxy.rules.values import (
 )
 from proxy.templates import names_in
 
+OnOutage = Literal["refuse", "forward"]
 Mode = Literal["enforce", "shadow", "off"]
 ScopeRequired = bool | Literal["with_cookies"]
 
@@ -117,6 +117,11 @@ class RuleFields(Section):
         "Which keys are unique across callers, so that one under a new credential gets "
         "`caller_changed`. `uuids`: those that contain a UUID.",
     )
+    credentials_change: Boolean = setting(
+        True,
+        "One account may renew its credential, so the same key and request under another one get "
+        "`caller_changed`. Set it to false if each credential is an account of its own.",
+    )
     also_look_up: LookUpFields | None = setting(
         None,
         "A further key scheme to look requests up under. Earlier ones are always looked up.",
@@ -163,6 +168,14 @@ class RuleFields(Section):
     # How replays and the proxy's own errors look.
     replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
         {}, "Members to set in a replayed JSON object. The rest stays exact."
+    )
+    replay_echo: Many[AnySelector] = setting(
+        [], "`body:` members and `header:` values to copy from the retry into the replay."
+    )
+    on_outage: Annotated[OnOutage, choice_of(OnOutage)] = setting(
+        "refuse",
+        "What a request gets while the database is down. `forward` sends it unguarded, for a "
+        "sender that never retries.",
     )
     errors: Annotated[dict[ErrorCode, ErrorStyle], BARE_HEADING_IS_EMPTY] = setting(
         {}, "Your own wording of the proxy's errors, by code."

@@ -41,6 +41,10 @@ class Selector:
 
 
 WHOLE_PATH = Selector("path", "**")  # any route has it, spelled as it is matched
+# For each source that is vouched for, the value that says by whom: the token's issuer, or the path
+# of `authorize`. No file can name the second.
+ISSUER, AUTHORIZE_PATH = Selector("jwt", "iss"), Selector("auth", "")
+VOUCHER = {"jwt": ISSUER, "auth": AUTHORIZE_PATH, "auth_body": AUTHORIZE_PATH}
 
 Vouched = Mapping[Selector, Sequence[str]]
 
@@ -75,5 +79,10 @@ class Sources(NamedTuple):
             return (self.path.get(name, ""),)
         if source == "query":
             return [value or "" for each, value in parse_form(self.query) if each == name]
-        pairs = (c.partition("=") for c in ";".join(self.headers.getall("cookie", ())).split(";"))
-        return [value.strip(" \t") for each, _, value in pairs if each.strip(" \t") == name]
+        return [value for each, value in cookies_in(self.headers) if each == name]
+
+
+def cookies_in(headers: MultiMapping[str]) -> list[tuple[str, str]]:
+    """Not http.cookies, which drops every cookie after one that it finds malformed."""
+    pairs = (each.partition("=") for each in ";".join(headers.getall("cookie", ())).split(";"))
+    return [(name.strip(" \t"), value.strip(" \t")) for name, _, value in pairs]

@@ -99,7 +99,7 @@ class KeySet:
 
     async def _read(self) -> None:
         try:
-            listed = await read_listed(self._check, self._fetch)
+            listed = await fetch_keys(self._check, self._fetch)
             if listed != self._listed:
                 self.keys = await asyncio.to_thread(usable_keys, listed, self._check)
                 self._listed = listed
@@ -116,7 +116,7 @@ class KeySet:
             metrics.JWKS_FETCHES.labels("failed" if cause else "ok").inc()
 
 
-async def read_listed(check: Jwt, fetch: Fetch) -> list[Any]:
+async def fetch_keys(check: Jwt, fetch: Fetch) -> list[Any]:
     """The set's `keys`, usable or not. Raises NoResponse."""
     if check.secret is not None:
         secret = check.secret.encode(errors="surrogateescape")
@@ -125,7 +125,7 @@ async def read_listed(check: Jwt, fetch: Fetch) -> list[Any]:
         content = await asyncio.to_thread(_content_of, check.jwks_file)
     else:
         request = OutboundRequest(
-            "GET", "", _ACCEPT, url=check.jwks_url, max_answer_bytes=MAX_BYTES
+            "GET", "", _ACCEPT, url=check.jwks_url, max_response_bytes=MAX_BYTES
         )
         response = await fetch(request)
         if response.status != 200:

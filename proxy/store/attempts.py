@@ -14,7 +14,7 @@ from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
-from proxy.store.diagnosis import Contended, Overdue, Rejected
+from proxy.store.errors import Contended, Overdue, Rejected
 from proxy.store.inspection import Health
 from proxy.store.vault import Vault
 from proxy.telemetry.logs import log
@@ -48,6 +48,7 @@ class Attempts:
         self._held: dict[str, tuple[Claim, float]] = {}
         self._uncertain: dict[str, tuple[Claim, float | None]] = {}
         self._results = Batchers(database, self._write_results)
+        self._confirmations = Batchers(database, self._confirm)
 
     def jobs(self) -> list[Job]:
         nodes = self._database.node_numbers
@@ -55,6 +56,10 @@ class Attempts:
             Job(self._renew_due, self._lease_s / 4, for_each=nodes),
             Job(partial(self.give_back, MAX_ROWS), RETRY_PAUSE_S, rest=0, for_each=nodes),
         ]
+
+    async def confirm(self, claim: Claim) -> bool:
+        """Makes a tentative claim an ordinary one. False if it has expired meanwhile."""
+        return await self._confirmations.of(claim.id).submit(claim)
 
     def hold(self, claim: Claim) -> None:
         """Keeps renewing this claim's lease until `end` is called."""
@@ -91,6 +96,10 @@ class Attempts:
         if len(self._uncertain) >= _MAX_UNCERTAIN:
             del self._uncertain[next(iter(self._uncertain))]
         self._uncertain[claim.attempt] = (claim, None)
+
+    async def _confirm(self, claims: list[Claim]) -> list[bool]:
+        renewed = await self.renew(claims)  # A renewal sets the expiry by the claim's own policy.
+        return [each.attempt in renewed for each in claims]
 
     async def _renew_due(self, node: int) -> float:
         """Returns the pause until the next round. There are four rounds to a lease."""

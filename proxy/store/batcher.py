@@ -14,7 +14,7 @@ from proxy.admission import Backlog
 from proxy.deadlines import Deadlines
 from proxy.errors import Overloaded, Unavailable
 from proxy.store.citus import Nodes
-from proxy.store.diagnosis import Contended, Rejected
+from proxy.store.errors import Contended, Rejected
 from proxy.telemetry.logs import log
 
 Item = TypeVar("Item")

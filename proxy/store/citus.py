@@ -23,7 +23,7 @@ from proxy.store import statements
 from proxy.store.address import DatabaseAddress
 from proxy.store.clock import Clock
 from proxy.store.database import Database, Row
-from proxy.store.diagnosis import Misplaced
+from proxy.store.errors import Misplaced
 from proxy.store.shards import Placement, Shard, for_shards
 from proxy.store.statements import Statement
 
@@ -115,9 +115,13 @@ class Nodes(Database):
             raise
 
     async def fetch_everywhere(
-        self, sql: Statement, *arguments: Any, timeout_s: float | None = None
+        self,
+        sql: Statement,
+        *arguments: Any,
+        timeout_s: float | None = None,
+        needs_all: bool = False,
     ) -> list[Row]:
-        """For background work. On Citus it runs on every shard, and skips the nodes that fail."""
+        """On Citus it runs on every shard. Nodes that fail are skipped, unless it `needs_all`."""
         if not self._is_known:
             await self.learn()
         if not self._is_sharded(sql):
@@ -131,11 +135,13 @@ class Nodes(Database):
                 failures.append(error)
                 return []
 
-        nodes = [node for node in self.workers if not self.is_lost(node)] or list(self.workers)
+        nodes = [node for node in self.workers if needs_all or not self.is_lost(node)] or list(
+            self.workers
+        )
         found = await asyncio.gather(*(ask(*self._call_on(sql, arguments, node)) for node in nodes))
         if any(isinstance(each, Misplaced) for each in failures):
             await self._catch_up()
-        if len(failures) == len(nodes):
+        if len(failures) == len(nodes) or (needs_all and failures):
             raise failures[0]
         return [row for rows in found for row in rows]
 

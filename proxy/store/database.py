@@ -11,7 +11,7 @@ import asyncpg
 from proxy.errors import Unavailable
 from proxy.store.address import DatabaseAddress
 from proxy.store.clock import Clock
-from proxy.store.diagnosis import (
+from proxy.store.errors import (
     DATABASE_ERRORS,
     Contended,
     Misplaced,
@@ -21,8 +21,7 @@ from proxy.store.diagnosis import (
     cause,
     suggested_fix,
 )
-from proxy.store.pool import Pool
-from proxy.store.sessions import Session
+from proxy.store.pool import Pool, Session
 from proxy.store.statements import Statement
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
@@ -36,15 +35,16 @@ SHARED_CONNECTIONS = 4
 _BULKY_CONNECTIONS = 2
 
 SETUP_TIMEOUT_S = 600  # Arbitrary. It must allow for a migration of a large table.
-_BEGIN_SETUP = f"""
+_BEGIN_SETUP = """
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') <> 'remote_apply';
 SET LOCAL statement_timeout = 0;
 SET LOCAL enable_seqscan = on;
 SET LOCAL plan_cache_mode = force_custom_plan;
-SET LOCAL idle_in_transaction_session_timeout = '15s';
-SELECT pg_advisory_xact_lock({0x1DE3_9073})"""
+SET LOCAL idle_in_transaction_session_timeout = '15s'"""
+_TRY_SETUP_LOCK = f"SELECT WHERE pg_try_advisory_xact_lock({0x1DE3_9073})"
+_LOCK_POLL_S = 0.05
 
 
 class Database:
@@ -150,9 +150,27 @@ class Database:
             session = self.pool.reuse(now, timeout_s) or await self.pool.connect(now, timeout_s)
             # `session.transaction()` is not used, because its rollback hangs on a silent server.
             await session.execute(_BEGIN_SETUP)
+            # A session that waited for the lock would hold a snapshot, and the holder's CREATE
+            # INDEX CONCURRENTLY would then wait for that session in turn.
+            while await session.execute(_TRY_SETUP_LOCK) == "SELECT 0":
+                await asyncio.sleep(_LOCK_POLL_S)
             yield Connection(session, self.clock)
             await session.execute("COMMIT")
             self._finish(session)
+        except BaseException as error:
+            if failure := self._handle_error(error, session):
+                raise failure from error
+            raise
+
+    async def run_outside_transaction(self, sql: str, timeout_s: float) -> None:
+        """For CREATE INDEX CONCURRENTLY, on a connection of its own with no statement_timeout."""
+        session = None
+        try:
+            session = await self.pool.connect(time.monotonic(), timeout_s)
+            if not self.pool.pooler:  # There, the setting would stay with somebody else's session.
+                await session.execute("SET statement_timeout = 0")
+            await session.execute(sql)
+            self.pool.discard(session)
         except BaseException as error:
             if failure := self._handle_error(error, session):
                 raise failure from error

@@ -39,7 +39,7 @@ class Decisions:
         return await self._releases.of(decision.id).submit({**decision._asdict(), "force": force})
 
     async def complete(self, decision: Decision, response: Response, ttl_s: float) -> bool:
-        sealed = self._vault.seal_answer(decision.id, decision.attempt, response)
+        sealed = self._vault.seal_response(decision.id, decision.attempt, response)
         row = {**decision._asdict(), "status": response.status, "answer": sealed, "ttl_s": ttl_s}
         return await self._completions.of(decision.id).submit(row, len(sealed))
 

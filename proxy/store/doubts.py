@@ -36,7 +36,7 @@ _STANDBY_S = 2.0
 
 
 @dataclass(slots=True)
-class Subject:
+class ProbedRecord:
     """The fields of a record from which a probe builds its request."""
 
     id: bytes
@@ -50,13 +50,13 @@ class Subject:
 
 
 @dataclass(slots=True)
-class Doubt(Subject):
+class Doubt(ProbedRecord):
     policy: RecordPolicy | None  # None if it cannot be read
     past_deadline_s: float  # by the database's clock, before the probe is sent
 
 
 @dataclass(slots=True)
-class Paid(Subject):
+class Paid(ProbedRecord):
     """A record that was completed with a 2xx."""
 
     owner: bytes | None

@@ -60,7 +60,7 @@ class Events:
         with suppress(Unavailable):
             await self.announce(record_id)
 
-    async def notice_opened(self, newest: int | None = None) -> int:
+    async def find_opened(self, newest: int | None = None) -> int:
         """Announces new doubts among the `newest` open records, or all. Returns the rows read."""
         statement = SQL["unannounced"](newest=newest, limit=_QUEUED_AT_ONCE)
         rows = await self._database.fetch_everywhere(*statement)
@@ -69,7 +69,7 @@ class Events:
             await self.announce_all(ids[start : start + MAX_ROWS])
         return sum(row["rows_read"] for row in rows)
 
-    async def notice_settled(self) -> int:
+    async def find_settled(self) -> int:
         """Checks the next page of announced doubts, and queues `doubt.settled` for all that are
         known to be over. Returns the cost, in rows read."""
         statement = SQL["compare"](after=self._compared_to, limit=_COMPARED_AT_ONCE)
@@ -85,7 +85,7 @@ class Events:
         await self._database.fetch_everywhere(*statement)
         return _ROWS_PER_LOOKUP * sum(each["examined"] for each in pages)
 
-    async def take_notices(self, url: str, limit: int, reserve_s: float) -> list[QueuedEvent]:
+    async def take_events(self, url: str, limit: int, reserve_s: float) -> list[QueuedEvent]:
         """The events that have been due longest. No other proxy gets them for `reserve_s`."""
         statement = SQL["due"](receiver=_receiver(url), limit=limit)
         due = await self._database.fetch_everywhere(*statement)

@@ -71,7 +71,7 @@ class Store:
             *self.retention.jobs(),
         ]
 
-    def log_cures(self, are_logged: bool) -> None:
+    def log_fixable_errors(self, are_logged: bool) -> None:
         """Start-up turns this off, because it prints such an error itself and exits."""
         self._database.logs_fixable_errors = are_logged
 

@@ -22,9 +22,12 @@ PRIVILEGES = {
     "idempotency_events": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_clocks": ("SELECT", "INSERT", "UPDATE"),
     "idempotency_route_tables": ("SELECT", "INSERT", "UPDATE", "DELETE"),
+    "idempotency_scans": ("SELECT", "INSERT", "UPDATE", "DELETE"),
+    "idempotency_probe_queue": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_audit": ("SELECT", "INSERT"),
     "idempotency_migrations": ("SELECT",),
 }
+_UNLOGGED = {"idempotency_scans", "idempotency_probe_queue"}  # Nothing is lost with them.
 _FUNCTIONS = ("idempotency_durable_now", "idempotency_state", "idempotency_try_write")
 
 BATCH_ROWS = 2000  # Arbitrary.
@@ -170,5 +173,5 @@ class Inspection:
 
 
 async def _facts_of(database: Database) -> ServerFacts:
-    [row] = await database.fetch(*SQL["server"](tables=list(PRIVILEGES)))
+    [row] = await database.fetch(*SQL["server"](tables=list(PRIVILEGES.keys() - _UNLOGGED)))
     return ServerFacts(**row)

@@ -10,7 +10,7 @@ import asyncpg
 
 from proxy.errors import NoResponse, SetupError
 from proxy.store.address import DatabaseAddress
-from proxy.store.diagnosis import cause
+from proxy.store.errors import cause
 
 # These limits are arbitrary, and docs/doubt.md promises the first three. They keep a wrong query
 # from burdening either the backend's database or the proxy.

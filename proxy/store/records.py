@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
+from proxy.core.digests import RequestDigest
 from proxy.core.records import AttemptResult, Claim, Record, RecordPolicy
 from proxy.core.transitions import State
 from proxy.errors import Unavailable
@@ -28,6 +29,7 @@ class Records:
         self._database, self._vault, self._attempts = database, vault, attempts
         self._claims = Batchers(database, self._claim_or_read, self._give_back_if_won)
         self._reads = Batchers(database, self._read)
+        self._digest_reads = Batcher(self._find_by_digest, database.timeout_s)
         self._deletions = Batchers(database, self._delete_expired)
 
     async def claim(self, claim: Claim) -> Record | None:
@@ -78,6 +80,10 @@ class Records:
         found = await asyncio.gather(*map(Batcher.submit, batchers, ids))
         return [each for each in found if each is not None and each.state is not State.EXPIRED]
 
+    async def find_by_digest(self, digests: list[RequestDigest], but: bytes) -> Record | None:
+        """A live record of the same request and account, other than the one with this id."""
+        return await self._digest_reads.submit((digests, but))
+
     async def delete_if_expired(self, record_id: bytes) -> None:
         await self._deletions.of(record_id).submit(record_id)
 
@@ -97,7 +103,7 @@ class Records:
             stored = rows[0]["answer"] if rows else None
         if stored is None or record.status is None:
             return None
-        return self._vault.open_answer(record.id, record.attempt, record.status, stored)
+        return self._vault.open_response(record.id, record.attempt, record.status, stored)
 
     async def _claim_or_read(self, claims: list[Claim]) -> list[Claim | Record | None]:
         """Returns, for each claim, the claim that won its key or the record that already held it.
@@ -109,7 +115,7 @@ class Records:
         statement = SQL["claim_or_read"](
             **_columns_of(self._vault, sent),
             deadline_s=[each.policy.deadline_s for each in sent],
-            doubt_ttl_s=[each.policy.doubt_ttl_s for each in sent],
+            doubt_ttl_s=[0 if each.is_tentative else each.policy.doubt_ttl_s for each in sent],
             lease_s=self._database.lease_s,
         )
         try:
@@ -140,6 +146,23 @@ class Records:
 
     async def _read(self, ids: list[bytes]) -> list[Record | None]:
         return _in_order(ids, await self._database.fetch_at_once(*SQL["read"](ids=ids)))
+
+    async def _find_by_digest(
+        self, searches: list[tuple[list[RequestDigest], bytes]]
+    ) -> list[Record | None]:
+        ranges = [
+            (number, asker, *bounds)
+            for number, (digests, asker) in enumerate(searches)
+            for digest in digests
+            for bounds in self._vault.ranges_like(digest)
+        ]
+        number, asker, lowest, highest = zip(*ranges, strict=True)
+        statement = SQL["find_by_digest"](
+            number=number, asker=asker, lowest=lowest, highest=highest
+        )
+        rows = await self._database.fetch_everywhere(*statement, needs_all=True)
+        found = {row[0]: _record_of(row[1:]) for row in rows}
+        return [found.get(each) for each in range(len(searches))]
 
     async def _delete_expired(self, ids: list[bytes]) -> list[None]:
         await self._database.fetch_at_once(*SQL["delete_if_expired"](ids=ids))
@@ -197,17 +220,15 @@ def _in_order(ids: list[bytes], rows: list[Row]) -> list[Record | None]:
     return [found.get(record_id) for record_id in ids]
 
 
-def _record_of(row: Row) -> Record:
+def _record_of(row: Row | tuple[Any, ...]) -> Record:
     """Never raises, since one damaged row would fail its whole batch. Its request fails later."""
-    record_id, state, attempt, attempts, owner, fingerprint, terms, age_s, status, size, body = row
+    record_id, state, attempt, attempts, owner, fingerprint, terms, age_s, *rest = row
     if terms == "fence":
         return Record(record_id, State.IN_FLIGHT, attempt, 1, None, b"", None, age_s, is_fence=True)
     state, policy = _STATES.get(state), RecordPolicy.from_stored(terms)
     if state is None:
         state, policy = State.IN_DOUBT, None
-    return Record(
-        record_id, state, attempt, attempts, owner, fingerprint, policy, age_s, status, size, body
-    )
+    return Record(record_id, state, attempt, attempts, owner, fingerprint, policy, age_s, *rest)
 
 
 def _columns_of(vault: Vault, claims: list[Claim]) -> dict[str, Any]:
@@ -223,6 +244,14 @@ def _columns_of(vault: Vault, claims: list[Claim]) -> dict[str, Any]:
         "keying": [each.scheme_mark for each in claims],
         "origin": [each.origin for each in claims],
         "owner": [each.owner for each in claims],
+        "search_tokens": [
+            vault.search_tokens(each.remembered) if each.remembered else None for each in claims
+        ],
+        "caller": [each.caller for each in claims],
+        "request_digest": [
+            each.request_digest and vault.seal_request_digest(each.request_digest)
+            for each in claims
+        ],
         "fingerprint": [vault.seal_fingerprint(each.id, each.fingerprint) for each in claims],
         "remembered": [vault.seal_remembered(c.id, c.remembered) for c in claims],
     }

@@ -4,7 +4,7 @@ This only frees space. A record expires at its time whether or not it has been d
 """
 
 from proxy.background import Job
-from proxy.config.events import Retention as RetentionSettings
+from proxy.config.settings import Retention as RetentionSettings
 from proxy.core.records import NEVER_S
 from proxy.store import statements
 from proxy.store.citus import Nodes

@@ -2,6 +2,9 @@
 
 The migrations are the numbered files in migrations/. Each is applied once, and none is ever undone.
 sql/schema.sql shows the tables that result.
+
+They are applied in one transaction, except those whose names end in `_index`. These build an index
+on the records with CONCURRENTLY, which no transaction allows, and so they run last.
 """
 
 import asyncio
@@ -14,7 +17,7 @@ from proxy.shipped import MIGRATIONS
 from proxy.store import statements
 from proxy.store.citus import Nodes
 from proxy.store.database import SETUP_TIMEOUT_S, Connection
-from proxy.store.diagnosis import Contended
+from proxy.store.errors import Contended
 from proxy.telemetry.logs import log
 
 SQL, CITUS = statements.load("migrations"), statements.load("citus")
@@ -47,7 +50,8 @@ class Schema:
         """Returns the names of those that it applied. With none to apply, it needs no privilege."""
         if not await self.pending_migrations():
             return []
-        return await self._change(_apply_pending)
+        applied = await self._change(_apply_pending)
+        return applied + await self._change(self._build_indexes, _COPY_TIMEOUT_S)
 
     async def distribute(self, shards: int | None = None) -> list[str]:
         """Spreads the tables over Citus's workers, and returns the names of those it moved."""
@@ -57,6 +61,18 @@ class Schema:
             return await _distribute_tables(connection, shards)
 
         return await self._change(spread, _COPY_TIMEOUT_S)
+
+    async def _build_indexes(self, connection: Connection) -> list[str]:
+        """Payments go on meanwhile. The transaction only keeps other proxies from building too."""
+        files = await _pending(connection)
+        # This also closes the portal of the query above, whose snapshot the build would wait for.
+        await connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+        for file in files:
+            for statement in filter(str.strip, file.read_text(encoding="utf-8").split(";\n")):
+                await self._database.run_outside_transaction(statement, _COPY_TIMEOUT_S)
+        for file in files:  # A build would wait for this transaction once it had written.
+            await connection.execute(*SQL["note_applied"](name=file.stem))
+        return [file.stem for file in files]
 
     async def _change(
         self,
@@ -81,13 +97,17 @@ class Schema:
                 return names
 
 
+async def _pending(connection: Connection) -> list[Path]:
+    done = {name for (name,) in await connection.fetch(*SQL["applied"]())}
+    return [file for file in shipped() if file.stem not in done]
+
+
 async def _apply_pending(connection: Connection) -> list[str]:
     [[is_distributed]] = await connection.fetch(*CITUS["is_distributed"]())
     if is_distributed:
         await _prepare_citus(connection)
     await connection.execute(*SQL["create_table"]())
-    done = {name for (name,) in await connection.fetch(*SQL["applied"]())}
-    files = [file for file in shipped() if file.stem not in done]
+    files = [file for file in await _pending(connection) if not file.stem.endswith("_index")]
     for file in files:
         await connection.execute(file.read_text(encoding="utf-8"))
         await connection.execute(*SQL["note_applied"](name=file.stem))

@@ -2,23 +2,27 @@
 
 A value is `00 bytes` when plain, or `01 key-id(4) nonce(12) ciphertext` under AES-256-GCM.
 A fingerprint is its 32 bytes when plain, or `key-id(4) HMAC-SHA256(32)`.
+A request digest is `request(16)`, followed by `voucher(4) vouched(12)` if it has those.
 """
 
 import hmac
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import TypeAdapter
 
+from proxy.core.digests import RequestDigest
 from proxy.core.records import AttemptResult, RecordPolicy
 from proxy.messages import Response
 
 _PLAIN, _SEALED = b"\0", b"\1"
 _PLAIN_FINGERPRINT_BYTES = 32
+_ABOVE_ALL = b"\xff" * 32
 _REMEMBERED = TypeAdapter(dict[str, str])
 
 
@@ -51,14 +55,26 @@ class Vault:
             return None
         return hmac.compare_digest(stored, self._keyed(stored[:4], record_id, fingerprint))
 
-    def seal_answer(self, record_id: bytes, attempt: str, response: Response) -> bytes:
+    def seal_request_digest(self, digest: RequestDigest) -> bytes:
+        return b"".join(self._blinded(self._sealing_id, digest))
+
+    def ranges_like(self, digest: RequestDigest) -> Iterator[tuple[bytes, bytes]]:
+        """The stored digests of the same request and account, under any key or none."""
+        for used_id in (None, *self._keys):
+            request, voucher, vouched = self._blinded(used_id, digest)
+            yield request + voucher + vouched, request + voucher + vouched
+            if voucher:  # What another voucher said cannot tell the accounts apart.
+                yield request, request + voucher
+                yield request + voucher + _ABOVE_ALL, request + _ABOVE_ALL
+
+    def seal_response(self, record_id: bytes, attempt: str, response: Response) -> bytes:
         return self._seal(record_id, f"answer {attempt} {response.status}", response.pack())
 
     def seal_result(self, result: AttemptResult) -> bytes | None:
         claim, response = result.claim, result.response
-        return self.seal_answer(claim.id, claim.attempt, response) if response else None
+        return self.seal_response(claim.id, claim.attempt, response) if response else None
 
-    def open_answer(
+    def open_response(
         self, record_id: bytes, attempt: str, status: int, stored: bytes
     ) -> Response | None:
         packed = self._open(record_id, f"answer {attempt} {status}", stored)
@@ -79,6 +95,14 @@ class Vault:
             return None if text is None else _REMEMBERED.validate_json(text)
         except ValueError:
             return None
+
+    def search_tokens(self, remembered: dict[str, str]) -> str:
+        """What the index holds of a record's remembered values."""
+        return " ".join({self._token(self._sealing_id, each) for each in remembered.values()})
+
+    def tokens_like(self, value: str) -> list[str]:
+        """The tokens that a value may be stored under, with any key or none."""
+        return [self._token(used_id, value) for used_id in (None, *self._keys)]
 
     def open_row(self, row: Any) -> dict[str, Any]:
         """A record's columns by name, with None for `policy` or `remembered` if unreadable."""
@@ -112,6 +136,20 @@ class Vault:
         enough for random nonces to collide.
         """
         return AESGCM(hmac.digest(self._keys[used_id], b"seal" + record_id, "sha256"))
+
+    def _blinded(self, used_id: bytes | None, digest: RequestDigest) -> tuple[bytes, bytes, bytes]:
+        """With a key, a reader of the database cannot test guesses at a request's body."""
+        request, voucher, vouched = digest
+        if used_id is not None:
+            request = hmac.digest(self._keys[used_id], b"request" + request, "sha256")
+        # Mixing the request in keeps the column from linking one account's records.
+        vouched = vouched and sha256(request + vouched).digest()
+        return request[:16], voucher[:4], vouched[:12]
+
+    def _token(self, used_id: bytes | None, value: str) -> str:
+        key = b"" if used_id is None else self._keys[used_id]
+        message = b"search" + value.strip().encode(errors="surrogatepass")
+        return hmac.digest(key, message, "sha256")[:8].hex()
 
     def _keyed(self, used_id: bytes, record_id: bytes, fingerprint: bytes) -> bytes:
         message = b"fingerprint" + record_id + fingerprint

@@ -95,7 +95,7 @@ class Desk:
             RecordPolicy("canonical", (), ttl_s, 300, "hold").stored,
             vault.seal_remembered(row_id, remembered),
             answer and answer.status,
-            answer and vault.seal_answer(row_id, attempt, answer),
+            answer and vault.seal_response(row_id, attempt, answer),
             why if state == "in_doubt" else None,
             *(age_s, 3600 if state == "in_flight" else None, ttl_s),
         )

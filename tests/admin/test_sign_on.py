@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.config.faults import ConfigError
+from proxy.config.errors import ConfigError
 from tests import rig
 from tests.admin.desk import WHY
 from tests.admin.test_access import BOB, endpoints

@@ -10,7 +10,6 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 
 from proxy.app import embedded
-from proxy.app.embedded import binaries
 from proxy.app.embedded.keeper import listening_server
 from proxy.errors import SetupError
 from tests.rig import Gate, Proxy, eventually, sql
@@ -187,6 +186,6 @@ def test_a_closed_parent_is_reported_and_not_opened(folder):
 
 def test_missing_binaries_get_one_line(monkeypatch, data):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(binaries, "_USUAL_FOLDERS", ())
+    monkeypatch.setattr(embedded, "_USUAL_FOLDERS", ())
     with pytest.raises(SetupError, match="apt install postgresql"), embedded.running(data):
         pass

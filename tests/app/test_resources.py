@@ -7,8 +7,8 @@ import weakref
 from unittest.mock import AsyncMock
 
 from proxy import background
-from proxy.admin.write_check import WriteCheck
-from proxy.app import interpreter
+from proxy.admin.context import WriteCheck
+from proxy.app import resources
 from proxy.app.service import MAX_ADMIN_CONNECTIONS
 from proxy.http.sockets import METER
 from proxy.store import Store
@@ -73,7 +73,7 @@ async def test_received_bytes_bring_a_collection_on():
 
     request = Request()
     request.cycle, alive = request, weakref.ref(request)
-    collecting = asyncio.create_task(background.run([interpreter.collection_job()]))
+    collecting = asyncio.create_task(background.run([resources.collection_job()]))
     gc.disable()
     try:
         del request

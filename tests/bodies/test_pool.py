@@ -23,16 +23,16 @@ from proxy.gateway.intake import Intake
 from proxy.http.client import Client
 from proxy.http.request import IncomingRequest
 from proxy.messages import Body, Response
-from proxy.rules.routing import Match
 from proxy.rules.selectors import Sources
 from tests.bodies.support import JSON, terms
+from tests.rules.support import rule as usual_rule
 
 NOISY, QUIET = quota_keys("payments", "noisy"), quota_keys("payments", "quiet")
 KB, MB = 1000, 1000_000
 
 
 def reservation_of(parties):
-    return SimpleNamespace(parties=parties)
+    return SimpleNamespace(quota_keys=parties)
 
 
 @pytest.fixture
@@ -118,10 +118,10 @@ async def test_a_slow_lane_still_takes_a_modest_burst(pool, inspector):
     for _ in range(3):
         await pool.run(10 * KB, NOISY, time.sleep, 0.05)
     await asyncio.gather(
-        *(inspector.examine(payout(n), terms(), (), reservation_of(NOISY)) for n in range(64))
+        *(inspector.parse(payout(n), terms(), (), reservation_of(NOISY)) for n in range(64))
     )
     inspector.check_room(
-        500 * MB, terms(), (), reservation_of(NOISY)
+        500 * MB, usual_rule(), reservation_of(NOISY)
     )  # an idle lane refuses nothing
 
 
@@ -132,20 +132,20 @@ async def test_a_full_lane_sheds_new_work_but_not_retries_answers_or_other_tenan
     (tmp_path / "p.yaml").write_text(json.dumps({"routes": [route]}))
     rule = load(tmp_path / "p.yaml", needs_upstream=False).rules[0]
     call = SimpleNamespace(rule=rule, reservation=reservation_of(NOISY))
-    first = await inspector.examine(payout(0), terms(), ("number",), reservation_of(NOISY))
+    first = await inspector.parse(payout(0), terms(), ("number",), reservation_of(NOISY))
     assert first == examine(payout(0), terms(), ("number",))
 
     await pool.run(10 * KB, NOISY, time.sleep, 0.05)  # a slow lane has little room
 
     async def admission(parties):
-        inspector.check_room(100 * KB, terms(), (), reservation_of(parties))
+        inspector.check_room(100 * KB, rule, reservation_of(parties))
 
     # Each starts within one turn of the loop, before the lane has done anything.
     *burst, noisy, quiet, retry, event = await asyncio.gather(
-        *(inspector.examine(payout(n), terms(), (), reservation_of(NOISY)) for n in range(1, 120)),
+        *(inspector.parse(payout(n), terms(), (), reservation_of(NOISY)) for n in range(1, 120)),
         admission(NOISY),
         admission(QUIET),
-        inspector.examine(payout(0), terms(), ("number",), reservation_of(NOISY)),
+        inspector.parse(payout(0), terms(), ("number",), reservation_of(NOISY)),
         inspector.classify(call, Response(200, [], payout(0).content), is_whole=True),
         return_exceptions=True,
     )
@@ -167,15 +167,15 @@ async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(i
         ),
         may_stream=True,
     )
-    intake = Intake(inspector, None, Client("http://127.0.0.1"), settings.limits)
+    intake = Intake(inspector, None, Client("http://127.0.0.1"), settings)
     reservation = Reservation(Capacity(100, 100 * MB), rule, Sources(headers, "", {}))
     *_, refusal = await asyncio.gather(
-        *(inspector.examine(payout(n), terms(), (), reservation) for n in range(120)),
-        intake.read(caller, Match(rule, {}), reservation),
+        *(inspector.parse(payout(n), terms(), (), reservation) for n in range(120)),
+        intake.read(caller, rule, reservation),
         return_exceptions=True,
     )
     assert isinstance(refusal, Overloaded) and refusal.reason == "parsing"
-    assert (await intake.read(caller, Match(rule, {}), reservation)).body.content == content
+    assert (await intake.read(caller, rule, reservation)).body.content == content
 
 
 @pytest.mark.parametrize(

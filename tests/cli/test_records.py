@@ -50,7 +50,7 @@ async def test_an_answer_is_given_from_a_file(desk, tmp_path):
     file.write_bytes(b"\xef\xbb\xbf" + body)  # as Notepad saves it
     assert (await desk.cli(*complete, "-H", "Location: /p/1?a:b")).returncode == 0
     [[stored]] = await desk.sql("SELECT answer FROM idempotency_records")
-    answer = Vault().open_answer(*parse_id(record), 201, stored)
+    answer = Vault().open_response(*parse_id(record), 201, stored)
     assert (answer.headers, answer.body) == ([(b"Location", b"/p/1?a:b")], body)
 
 

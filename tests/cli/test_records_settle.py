@@ -36,7 +36,7 @@ async def response_of(desk, record):
     record_id, attempt = parse_id(record)
     query = "SELECT status, answer FROM idempotency_records WHERE id = $1"
     [[status, stored]] = await desk.sql(query, record_id)
-    return Vault().open_answer(record_id, attempt, status, stored)
+    return Vault().open_response(record_id, attempt, status, stored)
 
 
 async def test_the_plan_is_shown_and_then_applied(desk, cli, tmp_path):

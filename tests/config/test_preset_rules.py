@@ -10,7 +10,7 @@ from proxy.bodies.fingerprint import examine
 from proxy.config import load
 from proxy.core.transitions import Event
 from proxy.errors import Problem
-from proxy.gateway.responses import answer_for
+from proxy.gateway.errors import error_response
 from proxy.messages import Body, Response
 from proxy.rules.classify import classify
 from proxy.rules.identity import identify
@@ -54,7 +54,7 @@ class Preset:
         return [classify(self.rule(path), Response(each, [], body), 1024) for each in statuses]
 
     def error(self, path, code):
-        worded = answer_for(Problem(code), self.rule(path))
+        worded = error_response(Problem(code), self.rule(path))
         return worded.status, json.loads(worded.body), dict(worded.headers)
 
 

@@ -190,7 +190,7 @@ def test_a_no_break_space_changes_nothing_or_is_named(loaded, at):
     try:
         assert scope(f"{GOOD[:at]}\xa0{GOOD[at + 1 :]}") == scope(GOOD)
     except ConfigError as error:
-        named = [fault.place.line for fault in error.faults if "U+00A0" in fault.message]
+        named = [fault.place.line for fault in error.diagnostics if "U+00A0" in fault.message]
         assert named == [GOOD.count("\n", 0, at) + 1]
 
 

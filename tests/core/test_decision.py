@@ -22,8 +22,8 @@ LIVE = (State.IN_FLIGHT, State.LAPSED, State.IN_DOUBT, State.COMPLETED)
 
 
 def decide(caller, found, is_same, **options):
-    is_own = found is not None and caller.owns(found)
-    return decision.decide(found, is_own=is_own, is_same=is_same, **options)
+    whose = decision.Whose.OTHER if found and caller.mismatch(found) else decision.Whose.OWN
+    return decision.decide(found, whose, is_same, **options)
 
 
 def record(state, **fields):

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from proxy.config import load
-from proxy.doubts.probes.queries import Unaskable, inquiry_for, query, question
+from proxy.doubts.probes.queries import CannotProbe, build_request, lookup_for, query
 from proxy.rules.probe import Probe
 from proxy.rules.remembered import stored_origin
 from proxy.rules.selectors import Selector
-from proxy.store.doubts import Subject
+from proxy.store.doubts import ProbedRecord
 
 RULE = (
     load(None, needs_upstream=False)
@@ -22,13 +22,13 @@ IN_HEADER = Probe(path="/{key}", headers={"Order": "{order}"})
 
 def subject(order="A-1", *, spellings=(), rule=RULE, **fields):
     origin = stored_origin(rule, "shop.example", spellings)
-    record = Subject(b"id", "attempt", 1, "k", "POST", "/payments", {"order": order}, origin)
+    record = ProbedRecord(b"id", "attempt", 1, "k", "POST", "/payments", {"order": order}, origin)
     return replace(record, **fields)
 
 
 def asked(probe, record):
-    lookup = inquiry_for(RULE, probe, record)
-    return [question(probe, lookup, values) for values in lookup.values]
+    lookup = lookup_for(RULE, probe, record)
+    return [build_request(probe, lookup, values) for values in lookup.values]
 
 
 def test_a_value_stays_text_wherever_it_is_put():
@@ -61,7 +61,7 @@ def test_a_value_stays_text_wherever_it_is_put():
     ],
 )
 def test_nothing_is_asked_without_the_value_that_is_meant(record):
-    with pytest.raises(Unaskable):
+    with pytest.raises(CannotProbe):
         asked(IN_HEADER, record)
 
 
@@ -83,4 +83,4 @@ def test_a_key_is_asked_by_each_spelling():
     ],
 )
 def test_when_not_found_proves_nothing(probe, record, has_caveat):
-    assert bool(inquiry_for(RULE, probe, record).caveat) == has_caveat
+    assert bool(lookup_for(RULE, probe, record).caveat) == has_caveat

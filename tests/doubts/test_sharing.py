@@ -79,7 +79,7 @@ async def test_a_large_backlog_is_counted_once_and_does_not_delay_a_new_doubt(
     await open_doubts(proxy, backend, database_url, 25_000)
     async with stores(2, database_url) as (first, second):
         assert (await first.doubts.find_due(BATCH_SIZE, NEWEST))[1] == NEWEST
-        assert await first.events.notice_opened(NEWEST) == NEWEST
+        assert await first.events.find_opened(NEWEST) == NEWEST
         for store in first, second, first:
             assert (await store.doubts.count())[0] == 25_000
         await sql(database_url, "UPDATE idempotency_scans SET due_at = now() + '30m'")

@@ -6,7 +6,7 @@ queue for longer than `absent_after`, and the drill itself would break the promi
 
 import asyncio
 
-from proxy.http.acceptor import Acceptor
+from proxy.http.server import Acceptor
 from tests import rig
 from tests.rig import support
 

@@ -51,7 +51,7 @@ class Till:
         who = identity(its_rule, key, **headers)
         try:
             ticket.reserve_slot()
-            call = GuardedRequest(its_rule, request, who, digest, {}, ticket, NO_TRACE)
+            call = GuardedRequest(its_rule, request, who, digest, {}, ticket, NO_TRACE, {})
             return await self.guard.handle(call, self)
         finally:
             ticket.release()
@@ -93,9 +93,11 @@ async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
     replies = await asyncio.gather(*(till.pay(UUID, unique, authorization=each) for each in "ab"))
     assert [reply.outcome for reply in replies] == ["forwarded", "caller_changed"]
     look_up = till.guard.look_up
-    assert (await look_up(identity(unique, UUID, authorization="a"))).state is State.COMPLETED
+    assert (
+        await look_up(unique, identity(unique, UUID, authorization="a"))
+    ).state is State.COMPLETED
     with pytest.raises(Problem, match="caller_changed"):
-        await look_up(identity(unique, UUID, authorization="b"))
+        await look_up(unique, identity(unique, UUID, authorization="b"))
 
 
 async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(till, store, database_url):

@@ -17,7 +17,7 @@ from proxy.bodies import canonical_json, fingerprint, forms, json_paths, replays
 from proxy.core.records import RecordPolicy
 from proxy.doubts.probes import queries, readings
 from proxy.errors import Problem, ResponseLost, SetupError
-from proxy.http.answer_heads import parse_head
+from proxy.http.client_connection import parse_head
 from proxy.http.request_reader import RequestReader
 from proxy.http.sockets import Peer
 from proxy.messages import HEADER_NAME, HOP_BY_HOP, Response
@@ -118,7 +118,7 @@ def key(data):
         with suppress(Problem):
             valid = support.key_in(keying, sources)
             assert valid.text and "\0" not in valid.text
-            assert len(identity.identify(keying, "", sources, valid).id) == 32
+            assert len(identity.identify(keying, "", valid, sources).id) == 32
             assert json.dumps(remembered(rule, sources), ensure_ascii=False).encode()
             assert read_origin(stored_origin(rule, value, valid.spellings))
 
@@ -176,11 +176,11 @@ def probe_question(data):
     )
     rule = support.rule(remember={"order": "body:order"}, probe=asking)
     origin = stored_origin(rule, host, ())
-    subject = queries.Subject(b"", "a", 1, key, "POST", "/", {"order": order}, origin)
-    with suppress(queries.Unaskable):
-        inquiry = queries.inquiry_for(rule, asking, subject)
+    subject = queries.ProbedRecord(b"", "a", 1, key, "POST", "/", {"order": order}, origin)
+    with suppress(queries.CannotProbe):
+        inquiry = queries.lookup_for(rule, asking, subject)
         for values in inquiry.values:
-            asked = queries.question(asking, inquiry, values)
+            asked = queries.build_request(asking, inquiry, values)
             assert [unquote(each) for each in asked.target.split("/")] == ["", key, order]
             assert not any(set(value) & set(b"\r\n\0") for _, value in asked.headers)
             assert json.loads(asked.body) == {"by": order}

@@ -5,8 +5,7 @@ import ssl
 import pytest
 
 from proxy.errors import NoResponse
-from proxy.http.client import Client
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import Client, OutboundClient
 from proxy.messages import OutboundRequest
 from tests import rig
 from tests.http.support import GUARDED, MIB, PATHS, UNGUARDED, post, reply_to, sending, soon

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import yaml
 
-from proxy.config.loader import trace
+from proxy.config.loader import load_with_origins
 from proxy.onboarding import verify
 from proxy.onboarding.http_file import read_sample
 from proxy.onboarding.verify_proxy import temporary_proxy
@@ -44,10 +44,10 @@ def play(files, database_url):
 
     async def play(route, sample=SAMPLE, credential=None, **more):
         _, config, _, request = files(route, sample, **more)
-        traced = trace(config)
-        sample = read_sample(request, traced.settings.upstream.url)
-        async with temporary_proxy(traced.settings, database_url, 30) as proxy:
-            played = verify.CaseRunner(proxy, traced.settings, sample, Advisor(traced, sample))
+        loaded = load_with_origins(config)
+        sample = read_sample(request, loaded.settings.upstream.url)
+        async with temporary_proxy(loaded.settings, database_url, 30) as proxy:
+            played = verify.CaseRunner(proxy, loaded.settings, sample, Advisor(loaded, sample))
             cases = [case async for case in played.cases(credential)]
         return {case.name: case for case in cases if case.through == "rules"}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from proxy.core.decision import Step, decide
+from proxy.core.decision import Step, Whose, decide
 from proxy.core.records import Record
 from proxy.core.transitions import DOUBTFUL, Event, State, after
 from proxy.messages import Response
@@ -41,7 +41,9 @@ def step_for(state, owner=None, caller=_CALLER):
     """For a request that is the same as the record's."""
     record = Record(caller.id, state, "", 1, owner, b"", _RULE.policy, 0, 201, 1)
     return decide(
-        None if state is State.ABSENT else record, is_own=caller.owns(record), is_same=True
+        None if state is State.ABSENT else record,
+        Whose.OTHER if caller.mismatch(record) else Whose.OWN,
+        True,
     )
 
 

@@ -20,8 +20,7 @@ from urllib.parse import quote
 import asyncpg
 import psutil
 
-from proxy.app.embedded import find_binaries
-from proxy.app.embedded.folder import unprivileged_account
+from proxy.app.embedded import find_binaries, unprivileged_account
 from tests.rig.databases import sql
 from tests.rig.support import PATIENCE, eventually, free_port, open_folder
 

@@ -58,7 +58,7 @@ def test_only_a_key_that_holds_a_uuid_is_one_record_for_all_callers(key, is_uniq
     one, other = (identity(UNIQUE, key, authorization=name) for name in "ab")
     assert (one.id == other.id) == is_unique
     assert is_unique == (one.owner != other.owner)
-    assert one.owns(record_of(one)) and not one.owns(record_of(other))
+    assert not one.mismatch(record_of(one)) and one.mismatch(record_of(other))
     assert identity(UNIQUE, key, authorization="a", x_shop="2").id != one.id
 
 

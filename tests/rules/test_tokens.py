@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from multidict import CIMultiDict
 
 from proxy.errors import Problem
-from proxy.http.outbound import OutboundClient
+from proxy.http.client import OutboundClient
 from proxy.rules import tokens
 from proxy.rules.sections import Jwt
 from proxy.rules.selectors import Selector

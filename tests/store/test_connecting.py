@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from proxy.errors import SetupError
-from proxy.store import diagnosis
+from proxy.store import errors
 from proxy.store.address import DatabaseAddress
 from proxy.store.database import Database, Unavailable
 from tests import rig
@@ -155,7 +155,7 @@ def test_related_addresses():
 def test_rds_proxys_refusal_of_settings_has_a_cure():
     for what in ("command-line options", "the option statement_timeout"):
         text = f"Feature not supported: RDS Proxy currently doesn\u2019t support {what}."
-        assert "pooler: true" in diagnosis.suggested_fix(asyncpg.FeatureNotSupportedError(text))
+        assert "pooler: true" in errors.suggested_fix(asyncpg.FeatureNotSupportedError(text))
 
 
 async def test_a_start_that_waiting_cannot_cure_ends_with_one_message(start):

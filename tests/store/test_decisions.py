@@ -45,9 +45,9 @@ def told(store):
     store.events.address_events(SimpleNamespace(notify=[SimpleNamespace(url=URL, events=types)]))
 
     async def told():
-        await store.events.notice_opened()
-        await store.events.notice_settled()
-        notices = sorted(await store.events.take_notices(URL, 100, 60), key=lambda each: each.at)
+        await store.events.find_opened()
+        await store.events.find_settled()
+        notices = sorted(await store.events.take_events(URL, 100, 60), key=lambda each: each.at)
         return [tuple(filter(None, (n.type, n.action, n.status, n.actor))) for n in notices]
 
     return told
@@ -141,7 +141,7 @@ async def test_a_doubt_that_no_watcher_saw_gets_both_events(store, told):
 async def test_every_way_out_of_doubt_is_told(store, told, database_url):
     async def after(key, way_out, **terms):
         claim = await lapsed(store, database_url, key, **terms)
-        await asyncio.gather(store.events.announce(claim.id), store.events.notice_opened())
+        await asyncio.gather(store.events.announce(claim.id), store.events.find_opened())
         assert await told() == [("doubt.opened",)]
         await way_out(claim)
         [(kind, *details)] = await told()
@@ -204,4 +204,4 @@ async def test_only_events_that_have_waited_too_long_are_given_up(store, told, d
         await store.retention.drop_delivered(0),
         await store.retention.drop_undelivered(3600),
     ) == (0, 1)
-    assert [each.key for each in await store.events.take_notices(URL, 10, 60)] == ["new"]
+    assert [each.key for each in await store.events.take_events(URL, 10, 60)] == ["new"]

@@ -9,7 +9,7 @@ from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
 from proxy.store import attempts, pool
 from proxy.store.database import Rejected, Unavailable
-from proxy.store.sessions import Session
+from proxy.store.pool import Session
 from tests.rig import PATIENCE, Link, eventually, sql
 from tests.store.support import (
     Store,

@@ -77,7 +77,7 @@ async def test_of_many_at_once_one_migrates(database_url):
     applied = await asyncio.gather(*(each.schema.migrate() for each in databases))
     for database in databases:
         database.close()
-    assert sorted(applied) == [[]] * 7 + [[file.stem for file in schema.shipped()]]
+    assert sorted(name for names in applied for name in names) == [f.stem for f in schema.shipped()]
 
 
 async def test_an_upgrade_applies_what_is_new_and_the_older_release_still_starts(database, release):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from proxy.store import attempts
-from proxy.store.diagnosis import Misplaced
+from proxy.store.errors import Misplaced
 from proxy.store.shards import Placement, Shard, hash_of
 from tests.rig import sql
 from tests.store.support import ANSWER, keys

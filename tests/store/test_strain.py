@@ -196,14 +196,14 @@ async def test_an_unreadable_row_harms_only_its_own_key(store, database_url):
 
 async def test_memory_that_runs_out_for_one_answer_leaves_nobody_in_doubt(store, monkeypatch):
     claims = await asyncio.gather(*map(store.win, keys("key", 9)))
-    seal = store._vault.seal_answer
+    seal = store._vault.seal_response
 
     def seal_or_fail(record_id, *rest):
         if record_id == claims[4].id:
             raise MemoryError
         return seal(record_id, *rest)
 
-    monkeypatch.setattr(store._vault, "seal_answer", seal_or_fail)
+    monkeypatch.setattr(store._vault, "seal_response", seal_or_fail)
     assert all(await asyncio.gather(*(store.attempts.end(success(each)) for each in claims)))
     answers = [
         await store.records.response_of(await store.records.read(each.id)) for each in claims

@@ -10,22 +10,25 @@ Three file locks, which the kernel drops however a process ends, hold it togethe
 
 import fcntl
 import os
+import pwd
+import re
+import shutil
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 from urllib.parse import quote
 
+import platformdirs
+
 from proxy.app.embedded import keeper
-from proxy.app.embedded.binaries import find_binaries
-from proxy.app.embedded.folder import Folder, default_data_dir
 from proxy.errors import SetupError
 from proxy.telemetry.logs import log
-
-__all__ = ["attached", "default_data_dir", "find_binaries", "running"]
 
 _SERVE_LOCK = "serve.lock"
 _KEEPER_LOCK = "keeper.lock"
@@ -37,6 +40,85 @@ _WATCH_SECONDS = 1
 _HANDOVER_SECONDS = 2  # a proxy that was just killed may not have let go yet
 _START_SECONDS = 600  # recovery after a crash can be slow
 _STOP_SECONDS = 60
+
+
+_NAME = "idempotency-proxy"
+_IGNORED_FILES = {"lost+found", ".DS_Store"}
+
+
+def default_data_dir() -> Path:
+    if os.geteuid() != 0:
+        return platformdirs.user_data_path(_NAME)
+    # Postgres will not run as root, and no other account can enter root's home.
+    return (
+        platformdirs.site_data_path(_NAME) if sys.platform == "darwin" else Path("/var/lib", _NAME)
+    )
+
+
+def unprivileged_account() -> pwd.struct_passwd:
+    """The account that runs Postgres when the proxy runs as root."""
+    for name in ("postgres", "nobody"):
+        with suppress(KeyError):
+            return pwd.getpwnam(name)
+    raise SetupError("Postgres will not run as root. Add an account named postgres for it.")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The data folder. Postgres runs as the account that owns it."""
+
+    path: Path
+
+    @classmethod
+    def prepare(cls, data_dir: Path | None) -> Self:
+        folder = cls((data_dir or default_data_dir()).expanduser().resolve())
+        try:
+            folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder._refuse_if_foreign()
+            if os.geteuid() == 0:
+                folder._hand_to_unprivileged_account()
+            with folder.open(keeper.USERS_LOCK):  # the first file, which marks the folder as ours
+                return folder
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise SetupError(
+                f"The data folder {folder.path} cannot be used ({cause}). "
+                "Choose another with --data-dir."
+            ) from None
+
+    @contextmanager
+    def open(self, name: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+        # Root writes here too, so it must not follow a link that the folder's owner made.
+        descriptor = os.open(self.path / name, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            if os.geteuid() == 0:
+                os.fchown(descriptor, self.path.stat().st_uid, -1)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _refuse_if_foreign(self) -> None:
+        names = {entry.name for entry in self.path.iterdir()} - _IGNORED_FILES
+        if names and keeper.USERS_LOCK not in names:
+            raise SetupError(
+                f"The data folder {self.path} holds files that are not the proxy's. "
+                "Choose an empty or a new folder with --data-dir."
+            )
+
+    def _hand_to_unprivileged_account(self) -> None:
+        status = self.path.stat()
+        uid, gid = status.st_uid, status.st_gid
+        if uid == 0:
+            account = unprivileged_account()
+            uid, gid = account.pw_uid, account.pw_gid
+        enter = ["/bin/sh", "-c", 'test -x "$0"', str(self.path.parent)]
+        if subprocess.run(enter, user=uid, group=gid, extra_groups=[]).returncode != 0:
+            raise SetupError(
+                f"Postgres will not run as root, and its own account has no permission to reach "
+                f"{self.path}. Choose a folder whose parents anyone may enter, such as "
+                f"{default_data_dir()}, with --data-dir, or run the proxy as another user."
+            )
+        os.chown(self.path, uid, gid)
 
 
 @contextmanager
@@ -171,3 +253,52 @@ def _polls(seconds: float) -> Iterator[None]:
     while time.monotonic() < deadline:
         yield
         time.sleep(_POLL_SECONDS)
+
+
+# Debian, the project's own RPMs, and Homebrew on both kinds of Mac.
+_USUAL_FOLDERS = (
+    "usr/lib/postgresql/*/bin",
+    "usr/pgsql-*/bin",
+    "opt/homebrew/opt/postgresql*/bin",
+    "usr/local/opt/postgresql*/bin",
+)
+
+
+def find_binaries(major: str | None = None) -> Path:
+    """The folder that holds initdb and postgres, of the given major version if there is one."""
+    other = None
+    for folder in _candidates():
+        if not all(os.access(folder / name, os.X_OK) for name in ("initdb", "postgres")):
+            continue
+        if major is None or (other := _major_version(folder)) == major:
+            return folder
+    if other:
+        raise SetupError(
+            f"The data folder was made by Postgres {major}, but this machine has Postgres {other}. "
+            f"Install Postgres {major}, or convert the folder with pg_upgrade."
+        )
+    raise SetupError(
+        "No Postgres server is installed. Install one (`apt install postgresql` or "
+        "`brew install postgresql@17`), or name a database with --database-url."
+    )
+
+
+def _candidates() -> Iterator[Path]:
+    if initdb := shutil.which("initdb"):
+        yield Path(initdb).resolve().parent
+    if pg_config := shutil.which("pg_config"):
+        yield Path(_output(pg_config, "--bindir"))
+    for pattern in _USUAL_FOLDERS:
+        yield from sorted(Path("/").glob(pattern), key=_numbers, reverse=True)
+
+
+def _major_version(folder: Path) -> str:
+    return str(_numbers(_output(folder / "postgres", "--version"))[0])
+
+
+def _numbers(text: Path | str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", str(text))]
+
+
+def _output(*command: Path | str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -14,7 +14,13 @@ from typing import NamedTuple
 
 from proxy.core.records import NEVER_S
 from proxy.doubts.probes.endpoints import Endpoint, EndpointError
-from proxy.doubts.probes.queries import Lookup, RequestContext, Unaskable, inquiry_for, question
+from proxy.doubts.probes.queries import (
+    CannotProbe,
+    Lookup,
+    RequestContext,
+    build_request,
+    lookup_for,
+)
 from proxy.rules.probe import Probe
 from proxy.rules.routing import match
 from proxy.rules.rule import Rule
@@ -100,7 +106,7 @@ class Controls:
             for known in await payments.like(context):
                 if not (why := await self._why_not_found(doubt, known)):
                     return self._passed(context, known, None)
-        except Unaskable as error:
+        except CannotProbe as error:
             payments.forget(context)
             return ControlResult(time.monotonic(), f"no control was asked: {error}")
         if why is None:
@@ -214,8 +220,8 @@ class KnownPayments:
         for number, paid in enumerate(found, 1):
             matched = self._is_eligible(paid) and match(self._rules, paid.method, paid.path)
             if matched and matched.rule is self._rule:
-                with suppress(Unaskable):
-                    self._keep(paid, inquiry_for(self._rule, self._probe, paid))
+                with suppress(CannotProbe):
+                    self._keep(paid, lookup_for(self._rule, self._probe, paid))
             if number % _FIRST_PAGE_ROWS == 0:
                 await asyncio.sleep(0)
         return end
@@ -226,7 +232,7 @@ class KnownPayments:
         context = lookup.context
         for kinds, kind in (self._alike, context), (self._on_path, context.of_path):
             if len(of_rank := kinds.setdefault(kind, {}).setdefault(rank, {})) < _KEPT_OF_A_RANK:
-                question(self._probe, lookup, lookup.values[0])  # raises for an unusable value
+                build_request(self._probe, lookup, lookup.values[0])  # raises for an unusable value
                 of_rank[paid.id] = lookup
 
     def _has_good_one(self, context: RequestContext) -> bool:

@@ -14,7 +14,7 @@ from proxy.admission import quota_keys
 from proxy.bodies.pool import ParsingPool
 from proxy.bodies.replays import plain_size_bound
 from proxy.doubts.probes import queries, readings
-from proxy.doubts.probes.queries import Lookup, Unaskable
+from proxy.doubts.probes.queries import CannotProbe, Lookup
 from proxy.doubts.probes.readings import Finding
 from proxy.errors import NoResponse, Overloaded
 from proxy.messages import Fetch, Response, joined
@@ -93,11 +93,11 @@ class Endpoint:
     async def ask(self, lookup: Lookup) -> Finding:
         """Tries each spelling until one finds the payment. Raises Unaskable or EndpointError."""
         found: list[Finding] = []
-        failure: Unaskable | EndpointError | None = None
+        failure: CannotProbe | EndpointError | None = None
         for values in lookup.values:
             try:
                 found.append(await self._ask_once(lookup, values))
-            except (Unaskable, EndpointError) as error:
+            except (CannotProbe, EndpointError) as error:
                 failure = error
             else:
                 if found[-1].verdict == "found":
@@ -128,7 +128,7 @@ class Endpoint:
         return finding
 
     async def _by_http(self, lookup: Lookup, values: dict[str, str]) -> Finding:
-        request = queries.question(self._probe, lookup, values)
+        request = queries.build_request(self._probe, lookup, values)
         await self._wait_for_turn()
         response = await self._fetch(request)
         if pause_s := requested_pause_s(response):
@@ -153,7 +153,7 @@ class Endpoint:
             async with self._lock:
                 while (turn_at := max(self._next_at, self._paused_until)) > time.monotonic():
                     if turn_at - time.monotonic() > _LONGEST_WAIT_S:
-                        raise Unaskable("the backend has asked for a pause")
+                        raise CannotProbe("the backend has asked for a pause")
                     await asyncio.sleep(turn_at - time.monotonic())
                 if self._probe.rate:
                     self._next_at = time.monotonic() + 1 / self._probe.rate

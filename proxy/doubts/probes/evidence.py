@@ -13,7 +13,7 @@ from typing import NamedTuple
 from proxy.core import digests
 from proxy.doubts.probes.controls import Controls, KnownPayments
 from proxy.doubts.probes.endpoints import Endpoint, EndpointError
-from proxy.doubts.probes.queries import Lookup, Unaskable, inquiry_for
+from proxy.doubts.probes.queries import CannotProbe, Lookup, lookup_for
 from proxy.doubts.probes.readings import Finding
 from proxy.engine.request import GuardedRequest
 from proxy.rules.probe import Probe
@@ -79,7 +79,7 @@ class RouteProbe:
         again_in_s = min(max(age_s / 2, _MIN_BACK_OFF_S), _MAX_BACK_OFF_S)
         try:
             finding = await self._ask(doubt, borrowed)
-        except Unaskable as error:
+        except CannotProbe as error:
             finding = Finding("unclear", f"not asked: {error}")
         except EndpointError as error:
             finding = Finding("unclear", str(error))
@@ -105,7 +105,7 @@ class RouteProbe:
             self._controls.close()
 
     async def _ask(self, doubt: Doubt, borrowed: Borrowed | None) -> Finding:
-        lookup = inquiry_for(self._rule, self.probe, doubt)
+        lookup = lookup_for(self._rule, self.probe, doubt)
         if borrowed:
             lookup = lookup._replace(
                 borrowed=borrowed.headers, caveat=lookup.caveat or borrowed.caveat

@@ -60,9 +60,15 @@ class _Queue:
 
 class Prober:
     def __init__(
-        self, store: Store, fetch: Fetch, pool: ParsingPool, rules: tuple[Rule, ...]
+        self,
+        store: Store,
+        fetch: Fetch,
+        pool: ParsingPool,
+        rules: tuple[Rule, ...],
+        upstream_url: str,
     ) -> None:
         self._store, self._fetch, self._pool = store, fetch, pool
+        self._upstream_url = upstream_url
         self._tasks: set[asyncio.Task[None]] = set()
         self._for_retries: dict[object, asyncio.Task[None]] = {}
         self._period_began, self._asked_in_period = 0.0, 0

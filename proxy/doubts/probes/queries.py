@@ -16,7 +16,7 @@ from proxy.messages import Headers, OutboundRequest, joined
 from proxy.rules.probe import Probe
 from proxy.rules.remembered import Origin, read_origin
 from proxy.rules.rule import Rule
-from proxy.store.doubts import Subject
+from proxy.store.doubts import ProbedRecord
 from proxy.templates import fill, fill_json, names_in
 
 TIMEOUT_S = 5.0  # Arbitrary, and promised in docs/doubt.md.
@@ -27,7 +27,7 @@ _NO_HEADER_VALUE = re.compile(r"[\x00-\x1f\x7f]|\A | \Z")  # white space at an e
 _PATH_MARKS = "/\\."
 
 
-class Unaskable(Exception):
+class CannotProbe(Exception):
     """The probe cannot be sent. The message says why, and quotes no value."""
 
 
@@ -54,22 +54,22 @@ class Lookup(NamedTuple):
     borrowed: tuple[tuple[bytes, bytes], ...] = ()
 
 
-def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Lookup:
+def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord) -> Lookup:
     """Raises Unaskable."""
     names, origin = _names_of(rule, probe), _origin_of(subject)
     if subject.remembered is None:
-        raise Unaskable("the remembered values cannot be decrypted")
+        raise CannotProbe("the remembered values cannot be decrypted")
     known = {**subject.remembered, "key": subject.key, "attempt": subject.attempt}
     for name in sorted(names.all - _OWN_NAMES):
         if not known.get(name):
-            raise Unaskable(f"the record has no usable value for {name}")
+            raise CannotProbe(f"the record has no usable value for {name}")
         if origin and origin.remembered_from.get(name) != rule.remembered_from[name]:
-            raise Unaskable(f"the record's {name} was remembered under another selector")
+            raise CannotProbe(f"the record's {name} was remembered under another selector")
     values = {name: known[name] for name in names.all}
 
     host = origin.host if origin and probe.sends_payments_host else None
     if host is not None and (not host or _NO_HEADER_VALUE.search(host)):
-        raise Unaskable("the payment's Host was not kept")
+        raise CannotProbe("the payment's Host was not kept")
     shared = tuple((name, values[name]) for name in sorted(names.shared))
     in_path = "".join(values.get(name, "") for name in names_in(probe.path.partition("?")[0]))
     marks = "".join(each for each in _PATH_MARKS if each in in_path)
@@ -95,15 +95,15 @@ def inquiry_for(rule: Rule, probe: Probe, subject: Subject) -> Lookup:
     return Lookup(each_way, context, caveat)
 
 
-def question(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> OutboundRequest:
+def build_request(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> OutboundRequest:
     """Raises Unaskable."""
     for name in names_in(probe.path):
         if values.get(name, "") in ("", ".", ".."):  # the path would mean something else
-            raise Unaskable(f"the record has no usable value for {name}")
+            raise CannotProbe(f"the record has no usable value for {name}")
     for_headers = {**values, **dict(lookup.context.header_values)}
     for name in names_in(probe.headers):
         if _NO_HEADER_VALUE.search(for_headers.get(name, "")):
-            raise Unaskable(f"the record's {name} cannot stand in a header")
+            raise CannotProbe(f"the record's {name} cannot stand in a header")
 
     host, body = lookup.context.host, None
     fields = {"Host": host} if host else {}
@@ -142,11 +142,11 @@ def _names_of(rule: Rule, probe: Probe) -> _Names:
     return _Names(every, in_headers, in_headers - _OWN_NAMES if len(every) > 1 else frozenset())
 
 
-def _origin_of(subject: Subject) -> Origin | None:
+def _origin_of(subject: ProbedRecord) -> Origin | None:
     if subject.origin is None:
         return None
     if (origin := read_origin(subject.origin)) is None:
-        raise Unaskable("the record cannot be read")
+        raise CannotProbe("the record cannot be read")
     return origin
 
 

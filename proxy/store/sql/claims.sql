@@ -25,10 +25,22 @@ won AS (
 SELECT {record} FROM idempotency_records AS r
 WHERE (SELECT count(*) FROM won) < cardinality(:ids) AND id = ANY (:ids)
 UNION ALL
-SELECT id, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM won;
+SELECT id, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM won;
 
 -- name: read
 SELECT {record} FROM idempotency_records AS r WHERE id = ANY (:ids);
+
+-- name: find_by_digest
+-- For each range of digests, one live record other than the one that is asking.
+SELECT wanted.number, {record}
+FROM unnest(:number::int[], :asker::bytea[], :lowest::bytea[], :highest::bytea[])
+        AS wanted (number, asker, lowest, highest),
+    LATERAL (
+        SELECT * FROM idempotency_records AS r
+        WHERE r.request_digest BETWEEN wanted.lowest AND wanted.highest
+            AND r.id <> wanted.asker AND {state} <> 'expired'
+        LIMIT 1
+    ) AS r;
 
 -- name: read_response
 SELECT answer FROM idempotency_records WHERE id = :id AND attempt = :attempt;

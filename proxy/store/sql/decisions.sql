@@ -87,7 +87,7 @@ RETURNING entry;
 WITH {durably},
 changed AS (
     UPDATE idempotency_records AS r
-    SET answer = NULL, remembered = NULL
+    SET answer = NULL, remembered = NULL, search_tokens = NULL
     FROM clock
     WHERE r.id = :id AND r.attempt = :attempt AND {state} = 'completed'
     RETURNING r.key, r.route, r.reopened_at

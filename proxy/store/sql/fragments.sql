@@ -48,7 +48,7 @@ clock AS MATERIALIZED (
 r.id, {state} AS state, r.attempt::text, r.attempts, r.owner, r.fingerprint, r.terms,
 date_part('epoch', {now} - coalesce(r.completed_at, r.claimed_at)) AS age_s,
 r.status, octet_length(r.answer) AS answer_size,
-CASE WHEN octet_length(r.answer) <= 16384 THEN r.answer END AS answer
+CASE WHEN octet_length(r.answer) <= 16384 THEN r.answer END AS answer, r.caller
 
 -- name: claims
 -- A batch of claims, as the columns of a SELECT. Each parameter is an array with one element for
@@ -64,11 +64,15 @@ unnest(:remembered::bytea[]) AS remembered,
 unnest(:route::text[]) AS route,
 unnest(:method::text[]) AS method,
 unnest(:terms::text[]) AS terms,
-unnest(:keying::text[]) AS keying
+unnest(:keying::text[]) AS keying,
+unnest(:caller::text[]) AS caller,
+unnest(:request_digest::bytea[]) AS request_digest,
+unnest(:search_tokens::text[]) AS search_tokens
 
 -- name: claimed
 -- The columns that {claims} fills.
-id, attempt, key, path, origin, owner, fingerprint, remembered, route, method, terms, keying
+id, attempt, key, path, origin, owner, fingerprint, remembered, route, method, terms, keying,
+caller, request_digest, search_tokens
 
 -- name: attempts
 -- A batch of attempts, like {claims}. Nothing reads `position`. It makes the planner expect many

@@ -23,7 +23,10 @@ CREATE TABLE idempotency_records (
     terms        text NOT NULL,         -- JSON: the compare, ignore, ttl, deadline and on_doubt
     keying       text,                  -- the mark of the key scheme that made the id
     origin       text,                  -- JSON: the Host, the key as sent, the remembered selectors
+    caller       text,                  -- digests of the headers that a retry must repeat
+    request_digest bytea,               -- of the key, the request and the account
     remembered   bytea,                 -- values from the request for probes and events; sealed
+    search_tokens text,                 -- a digest of each remembered value, with spaces between
 
     -- The current attempt.
     attempt      uuid NOT NULL,         -- a write that names another attempt changes nothing
@@ -59,6 +62,10 @@ CREATE INDEX idempotency_records_open ON idempotency_records (claimed_at)
 
 CREATE INDEX idempotency_records_expiry ON idempotency_records (expires_at)
     WHERE expires_at IS NOT NULL;
+
+-- Finds the same request under another credential. Most UUID keys need no entry.
+CREATE INDEX idempotency_records_request ON idempotency_records (request_digest)
+    WHERE request_digest IS NOT NULL;
 
 -- Unknown outcomes that shadow mode saw. Among the records they would be taken for real doubts.
 CREATE TABLE idempotency_shadow_doubts (
@@ -162,6 +169,25 @@ CREATE TABLE idempotency_clocks (
 CREATE TABLE idempotency_migrations (
     name       text PRIMARY KEY,
     applied_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- The next two let the proxies share their background work. They are refilled after a crash.
+-- One row for each scan that only one proxy at a time needs to run.
+CREATE UNLOGGED TABLE idempotency_scans (
+    name      text PRIMARY KEY,
+    set_at    timestamptz NOT NULL DEFAULT now(),  -- when due_at was set
+    due_at    timestamptz NOT NULL,       -- no proxy starts the scan before this
+    rows_read bigint NOT NULL DEFAULT 0,  -- by its last run
+    oldest_s  float8 NOT NULL DEFAULT 0   -- the oldest doubt's age, if the scan counts doubts
+);
+
+-- The doubts that the last scan found due for a probe, in batches for any proxy to take.
+CREATE UNLOGGED TABLE idempotency_probe_queue (
+    queue     text NOT NULL,  -- a digest of the proxy's routes, then one route's name
+    place     integer NOT NULL,
+    queued_at timestamptz NOT NULL DEFAULT now(),
+    records   bytea[] NOT NULL,
+    PRIMARY KEY (queue, place, queued_at)
 );
 
 -- Returns the time for a write, and makes its commit durable whatever the server's default is. A

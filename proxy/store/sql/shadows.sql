@@ -30,6 +30,6 @@ WHERE noted.expires_at <= excluded.noted_at;
 -- name: read_doubts
 SELECT id, 'in_doubt' AS state, '' AS attempt, 1 AS attempts, owner, fingerprint, terms,
     date_part('epoch', now() - noted_at) AS age_s,
-    NULL AS status, NULL AS answer_size, NULL AS answer
+    NULL AS status, NULL AS answer_size, NULL AS answer, NULL AS caller
 FROM idempotency_shadow_doubts
 WHERE id = ANY (:ids) AND expires_at > now();

@@ -1,10 +1,17 @@
-"""Sharing out the files that a process may open, so that callers can never take them all."""
+"""What a worker needs from the machine and from Python: open files, and garbage collection.
 
+The limit on open files is shared out in advance, so that callers can never take them all.
+"""
+
+import gc
 import resource
+import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from proxy.background import Job
 from proxy.config import Settings
+from proxy.http.sockets import METER
 from proxy.telemetry.logs import log
 
 _FILES_IF_UNLIMITED = 2**20  # Linux's default for fs.nr_open
@@ -50,3 +57,31 @@ def warn_if_short(settings: Settings) -> None:
             cure=f"Raise the hard limit (ulimit -Hn) to {needed} or more, "
             "or lower limits.in_flight.",
         )
+
+
+_COLLECT_EVERY_BYTES = 32 * 1024 * 1024  # Arbitrary, and small next to a worker's memory.
+
+
+def tune_interpreter() -> None:
+    gc.freeze()  # what start-up made is never garbage, and need not be searched again
+    gc.set_threshold(20_000)  # by default it would search the open requests again and again
+    # While a thread scrapes or reloads, the loop waits this long after each of its system calls.
+    sys.setswitchinterval(0.0005)
+
+
+def collection_job() -> Job:
+    """Collects garbage after every so many received bytes.
+
+    Python paces collection by the number of objects, but here a few objects can hold megabytes: an
+    exception that a stream or a future keeps refers to stack frames, and they refer to a request.
+    """
+    collected_at = METER.received_bytes
+
+    async def collect_if_due() -> None:
+        nonlocal collected_at
+        if METER.received_bytes - collected_at >= _COLLECT_EVERY_BYTES:
+            collected_at = METER.received_bytes
+            gc.collect()
+
+    # With thousands of connections a collection is slow, so it gets about 5% of the time at most.
+    return Job(collect_if_due, every_s=0.05, rest=20)

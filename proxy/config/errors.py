@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.errors import SetupError
+from proxy.errors import SetupError, printable
 
 MAX_ERRORS_SHOWN = 200  # Arbitrary.
 MIN_TOKEN_LENGTH = 16  # Of an admin token. A field's name of this length could be a misplaced one.
@@ -41,21 +41,16 @@ class ConfigError(SetupError):
 
     def __init__(self, errors: Iterable[Diagnostic], files: Iterable[Path] = ()) -> None:
         self.files = tuple(files)  # Files that it reads. A change to one may fix the error.
-        self.faults = sorted(dict.fromkeys(errors), key=lambda each: each.place)
-        super().__init__(self.faults)
+        self.diagnostics = sorted(dict.fromkeys(errors), key=lambda each: each.place)
+        super().__init__(self.diagnostics)
 
     def __str__(self) -> str:
-        count = len(self.faults)
+        count = len(self.diagnostics)
         lines = [f"The configuration has {count} fault{'s' if count > 1 else ''}:"]
-        lines += [f"  {each}" for each in self.faults[:MAX_ERRORS_SHOWN]]
+        lines += [f"  {each}" for each in self.diagnostics[:MAX_ERRORS_SHOWN]]
         if count > MAX_ERRORS_SHOWN:
             lines.append(f"  and {count - MAX_ERRORS_SHOWN} more")
         return "\n".join(lines)
-
-
-def printable(text: str) -> str:
-    """Keeps a file's text from steering the terminal, and shows its invisible characters."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _field_name(location: Location) -> str:
