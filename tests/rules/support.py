@@ -39,6 +39,5 @@ def key_in(its_keying, found):
 
 def identity(its_rule, key, **headers):
     found = sources(key, **headers)
-    return identify(
-        its_rule.key_scheme, its_rule.scheme_mark, found, key_in(its_rule.key_scheme, found)
-    )
+    scheme = its_rule.key_scheme
+    return identify(scheme, its_rule.scheme_mark, key_in(scheme, found), found)
