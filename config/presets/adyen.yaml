@@ -12,6 +12,7 @@ defaults:
   scope: [header:X-API-Key, header:Authorization]
   unique_keys: uuids
   ttl: 14d
+  wait: 0s  # a concurrent duplicate gets 409 at once
   doubt_statuses: [server_errors]
   outcomes:
     - {status: 503, body: {errorCode: "703"}, then: free}  # the key could not be checked

@@ -11,6 +11,7 @@ defaults:
   scope: [header:Authorization, header:PayPal-Auth-Assertion]
   unique_keys: uuids
   ttl: 72h
+  wait: 0s  # a concurrent duplicate gets 409 at once
   doubt_statuses: [server_errors]
   error_body:
     name: "{code}"

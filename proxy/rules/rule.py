@@ -137,7 +137,7 @@ class RuleFields(Section):
         [], "Body fields that a `canonical` comparison leaves out, such as `meta.sent_at`."
     )
     ttl: Ttl = setting("24h", "How long a response is replayed. After that, its key is free again.")
-    wait: Duration = setting("0s", "How long a duplicate waits for a running attempt to end.")
+    wait: Duration = setting("10s", "How long a duplicate waits for a running attempt to end.")
     timeout: Period = setting("30s", "When the caller gets `upstream_timeout`.")
     deadline: Period = setting(
         "5m",

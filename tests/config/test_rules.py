@@ -30,7 +30,7 @@ def test_built_in_defaults(loaded):
     ]
     assert rule.policy == RecordPolicy("canonical", (), 86400, 300, "hold")
     assert (rule.wait, rule.timeout, rule.max_key_length, rule.key_scheme.format) == (
-        0,
+        10,
         30,
         255,
         "any",

@@ -5,6 +5,7 @@
 
 Keywords are the file's top-level fields. Mappings merge into the rig's own, and None removes a
 field. With neither `routes` nor `preset`, the one route is POST /payments, named "payments".
+With no `preset`, `wait` is 0s, so that a duplicate of a running request gets its 409 at once.
 `flags` are added to the command line and `env` to the environment.
 """
 
@@ -62,6 +63,7 @@ class Proxy:
             "admin": {"listen": f"127.0.0.1:{self.admin_port}", "tokens": {"alice": TOKEN}},
             "upstream": {"url": upstream_url},
             "database": {"url": database_url},
+            "defaults": None if "preset" in fields else {"wait": "0s"},
             "routes": None if "preset" in fields else [{"name": "payments", "path": "/payments"}],
         }
         self._folder = tempfile.TemporaryDirectory(prefix="rig-")
