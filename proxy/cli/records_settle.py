@@ -27,10 +27,10 @@ from proxy.doubts.reports.plan import (
     Plan,
     PlanItem,
     PlannedAction,
-    is_json,
     open_records,
 )
 from proxy.messages import Response
+from proxy.templates import is_json
 
 
 class SettleOptions(WithReason):

@@ -19,7 +19,7 @@ from proxy.doubts.reports.mentions import Mentions, is_overwritten
 from proxy.messages import Response
 from proxy.store import Store
 from proxy.store.search import RecordDetails
-from proxy.templates import fill
+from proxy.templates import fill_body, is_json
 
 PlannedAction = Literal["complete", "release", "leave"]
 
@@ -232,16 +232,4 @@ class BodyTemplate:
         if self._template is None:
             return json.dumps(self._report.named(row))
         values = {name: trimmed(row.cells[index]) for name, index in self._indexes.items()}
-        return fill(self._template, values, _escaped_for_json if self.is_json else str)
-
-
-def _escaped_for_json(value: str) -> str:
-    return json.dumps(value)[1:-1]
-
-
-def is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        return fill_body(self._template, values)
