@@ -45,6 +45,9 @@ SET LOCAL plan_cache_mode = force_custom_plan;
 SET LOCAL idle_in_transaction_session_timeout = '15s'"""
 _TRY_SETUP_LOCK = f"SELECT WHERE pg_try_advisory_xact_lock({0x1DE3_9073})"
 _LOCK_POLL_S = 0.05
+# A prepared statement "already exists" or "does not exist". Supabase's pooler, unlike PgBouncer,
+# accepts our settings, so these are the first sign that the session changes between statements.
+_SIGNS_OF_A_POOLER = ("42P05", "26000")
 
 
 class Database:
@@ -194,9 +197,14 @@ class Database:
         self, error: BaseException, session: Session | None, is_bulky: bool = False
     ) -> Unavailable | None:
         """Disposes of the session, and returns what to raise. None if it is no database error."""
+        state = getattr(error, "sqlstate", None) or ""
+        if state in _SIGNS_OF_A_POOLER:
+            self.pool.switch_to_pooler_mode()
+            if session is not None:
+                self.pool.discard(session)
+            return Contended("a pooler gave the statement another session")  # It did not run.
         if session is None:
             return self._outage(error, False) if isinstance(error, DATABASE_ERRORS) else None
-        state = getattr(error, "sqlstate", None) or ""
         row_error = self.row_errors.get(state) or self.row_errors.get(state[:2])
         # The driver raises all sorts of errors if a connection dies in the middle of a statement.
         if session.is_closed() and isinstance(error, Exception):

@@ -15,6 +15,7 @@ from asyncpg.prepared_stmt import PreparedStatement
 from proxy.deadlines import Deadlines
 from proxy.store.address import DatabaseAddress
 from proxy.store.errors import DATABASE_ERRORS, Refused, suggested_fix
+from proxy.telemetry.logs import log
 
 if TYPE_CHECKING:
     _Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -82,6 +83,13 @@ class Pool:
         """Sessions that lack them are closed: idle ones now, and the others when they return."""
         if not settings.items() <= self.settings.items():
             self.settings = self.settings | settings
+            self.close_idle()
+
+    def switch_to_pooler_mode(self) -> None:
+        if not self.pooler:
+            fix = "set database.pooler: true, so that this is known from the start"
+            log.warning("database.url leads to a pooler in transaction mode", cure=fix)
+            self.pooler, self.settings = True, dict(self.settings)  # `keep` sees new settings.
             self.close_idle()
 
     def reuse(self, now: float, timeout_s: float) -> Session | None:

@@ -23,17 +23,18 @@ default_pool_size = 3
 server_login_retry = 0
 ; Otherwise a lone client keeps getting the same server connection, which hides mistakes.
 server_round_robin = 1
+{more}
 """
 
 
 @contextlib.asynccontextmanager
-async def bouncer(cluster):
-    """Its URL."""
+async def bouncer(cluster, more=""):
+    """Its URL. `more` is further lines of its settings."""
     program = shutil.which("pgbouncer", path=os.environ["PATH"] + ":/usr/sbin")
     assert program, "PgBouncer is not installed; scripts/test installs it"
     port = free_port()
     with open_folder() as folder, (folder / "log").open("w") as log:
-        settings = _SETTINGS.format(server_port=cluster.port, port=port, folder=folder)
+        settings = _SETTINGS.format(server_port=cluster.port, port=port, folder=folder, more=more)
         for name, text in (("users", '"postgres" ""\n'), ("settings.ini", settings)):
             (folder / name).write_text(text)
             (folder / name).chmod(0o644)

@@ -2,8 +2,10 @@
 
 import asyncio
 
+import asyncpg
 import pytest
 
+from proxy.store import pool
 from proxy.store.database import Database, Rejected, Unavailable
 from tests.rig import PATIENCE, Cluster, Link, eventually, sql
 from tests.store.bouncer import bouncer
@@ -34,6 +36,20 @@ async def test_proxies_share_a_pooler_and_commit_durably(start, backend):
         assert len(backend.received()) == 60
 
 
+async def test_a_pooler_that_accepts_any_setting_is_recognised_by_its_errors(start, backend):
+    """Supabase's is like this."""
+    ignored = "ignore_startup_parameters = statement_timeout, " + ", ".join(pool._SETTINGS)
+    async with Cluster(fsync="off") as cluster, bouncer(cluster, ignored) as url:
+        # Three at once make it open three server connections, which it then hands out in turn.
+        clients = [await asyncpg.connect(url) for _ in range(3)]
+        await asyncio.gather(*(each.execute("SELECT pg_sleep(0.1)") for each in clients))
+        await asyncio.gather(*(each.close() for each in clients))
+        proxy = await start(database={"url": url})
+        replies = await asyncio.gather(*map(proxy.pay, keys("key", 80)))
+        assert [reply.status for reply in replies] == [201] * 80
+        assert proxy.logged("leads to a pooler")
+
+
 async def test_a_pooler_that_first_met_a_standby_is_used_once_that_is_promoted():
     async with Cluster() as primary:
         standby = await primary.standby()
@@ -62,14 +78,15 @@ class CountingLink(Link):
 
     round_trips = 0
     _is_clients_turn = True
+    _from_clients = ()
 
     async def _relay_requests(self, reader, writer, sprung):
-        self._from_client = reader
+        self._from_clients += (reader,)
         await super()._relay_requests(reader, writer, sprung)
 
     async def _read(self, reader):
         data = await super()._read(reader)
-        is_request = reader is self._from_client
+        is_request = reader in self._from_clients
         self.round_trips += is_request and self._is_clients_turn
         self._is_clients_turn = not is_request
         return data
