@@ -52,6 +52,8 @@ def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
         return RequestDigest(request)
     kinds = sorted({VOUCHER[each.source] for each in scheme.vouched_selectors})
     voucher = [(str(kind), value) for kind in kinds for value in sources.values(kind)]
+    if not found.is_readable():  # Nobody vouches, so no account can be told from this one.
+        voucher = [("nobody", "")]
     return RequestDigest(
         request, labelled_digest("voucher", voucher), labelled_digest("vouched", vouched)
     )
