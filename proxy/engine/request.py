@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from proxy.core.digests import RequestDigest
 from proxy.core.records import Claim, new_attempt
 from proxy.engine.capacity import Reservation
+from proxy.errors import Problem
 from proxy.messages import Request, Response, ascii_path
 from proxy.rules.identity import Identity
 from proxy.rules.remembered import stored_origin
@@ -64,3 +65,4 @@ class Reply(NamedTuple):
     outcome: str  # for the log and the metrics; with no response, it is the code of an error
     attempt: str | None
     response: Response | None = None
+    problem: Problem | None = None  # that error, if there is more to say than its code

@@ -75,10 +75,10 @@ class Gateway:
             await self._passthrough.relay(incoming, rule.name if rule else "none")
         except Problem as problem:
             metrics.requests(rule.name if rule else "none", problem.code).inc()
-            await _send_own(incoming, rule, error_response(problem))
+            await _send_own(incoming, rule, error_response(problem, None, _is_browser(incoming)))
 
     async def _handle_if_guarded(self, incoming: IncomingRequest, route: Route) -> bool:
-        """False if the request needs no key and turns out to have none."""
+        """False if it is to stream through after all, as when it needs no key and has none."""
         rule, head = route.rule, Sources(incoming.headers, incoming.query, route.path_values)
         if rule.mode == "off" or not (rule.required or route.may_have_key(head)):
             return False
@@ -103,7 +103,11 @@ class Gateway:
                 trace.end("passthrough", None)
                 return False
             except _REFUSALS as error:
-                reply = _refusal(error, rule)
+                if isinstance(error, Unavailable) and rule.on_outage == "forward":
+                    log.warning("forwarded unguarded in an outage", route=rule.name, key=key)
+                    trace.end("passthrough", None)
+                    return False
+                reply = _refusal(error)
             await _send(incoming, rule, reply, key, trace, began_at)
             return True
         finally:
@@ -124,18 +128,17 @@ class Gateway:
             headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
             reply = Reply("looked_up", record.attempt, own_response(200, headers, body))
         except _REFUSALS as error:
-            reply = _refusal(error, rule)
+            reply = _refusal(error)
         finally:
             reservation.release()
         await _send(incoming, rule, reply, key, NO_TRACE, began_at)
 
 
-def _refusal(error: Problem | Unauthorized | Unavailable, rule: Rule) -> Reply:
+def _refusal(error: Problem | Unauthorized | Unavailable) -> Reply:
     if isinstance(error, Unauthorized):
         return Reply("unauthorized", None, error.response)
-    if isinstance(error, Unavailable):
-        return Reply("database_unavailable", None)
-    return Reply(error.code, None, error_response(error, rule))
+    problem = error if isinstance(error, Problem) else Problem("database_unavailable")
+    return Reply(problem.code, None, problem=problem)
 
 
 async def _send(
@@ -147,8 +150,9 @@ async def _send(
     began_at: float,
 ) -> None:
     """Sends the reply to a guarded request, and reports it in the metrics, trace and log."""
-    outcome, attempt, response = reply
-    response = response or error_response(Problem(outcome), rule)
+    outcome, attempt, response, problem = reply
+    if response is None:
+        response = error_response(problem or Problem(outcome), rule, _is_browser(incoming))
     duration_s = time.monotonic() - began_at
     metrics.requests(rule.name, outcome).inc()
     metrics.request_duration(rule.name).observe(duration_s)
@@ -169,6 +173,11 @@ async def _send(
     else:
         # The backend's response to this very request has CORS headers of its own.
         await _send_own(incoming, None if outcome == "forwarded" else rule, response)
+
+
+def _is_browser(incoming: IncomingRequest) -> bool:
+    """Whether a person will see the response. Some SDKs accept text/html too, but none this."""
+    return "application/xhtml+xml" in incoming.headers.get("Accept", "")
 
 
 async def _send_own(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
