@@ -8,6 +8,7 @@ import random
 import statistics
 import sys
 import time
+import uuid
 
 from tests import rig
 from tests.admin import crowd
@@ -17,8 +18,16 @@ REQUESTS = 100
 
 async def measure(server_url, rows):
     keys = random.Random(1)
+
+    def any_key():
+        return f"key-{keys.randint(1, rows)}"
+
     targets = {
-        "a key": lambda: f"/api/records?key=key-{keys.randint(1, rows)}",
+        "a key": lambda: f"/api/records?key={any_key()}",
+        "a remembered value": lambda: f"/api/records?remembered=order:A-{keys.randint(1, rows)}",
+        "a value that nobody has": lambda: f"/api/records?remembered=*:B-{keys.randint(1, rows)}",
+        "an attempt": lambda: f"/api/records?attempt={crowd.attempt_of(any_key())}",
+        "an attempt that is gone": lambda: f"/api/records?attempt={uuid.uuid4()}",
         "in doubt, first page": lambda: "/api/records?state=in_doubt",
         "completed, first page": lambda: "/api/records?state=completed",
         "a route with no records": lambda: "/api/records?route=none",

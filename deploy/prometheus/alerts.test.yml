@@ -18,6 +18,32 @@ tests:
               runbook: docs/runbook.md#a-payment-is-in-doubt
       - {alertname: IdempotencyPaymentInDoubt, eval_time: 21m}
 
+  - name: a burst of doubts fires at the next scrape, summed over the proxies, and a trickle does not
+    interval: 1m
+    input_series:
+      - {series: 'idempotency_doubts_opened_total{job="p", instance="a", route="pay"}', values: 50x10 56x10}
+      - {series: 'idempotency_doubts_opened_total{job="p", instance="b", route="pay"}', values: 0x10 6x10}
+      - {series: 'idempotency_doubts_opened_total{job="p", instance="b", route="refund"}', values: 0+1x21}
+    alert_rule_test:
+      - {alertname: IdempotencyBurstOfDoubts, eval_time: 10m}
+      - alertname: IdempotencyBurstOfDoubts
+        eval_time: 11m
+        exp_alerts: &burst
+          - exp_labels: {job: p, route: pay, severity: critical}
+            exp_annotations:
+              summary: Ten or more payments on pay fell into doubt within five minutes.
+              runbook: docs/runbook.md#a-payment-is-in-doubt
+      - {alertname: IdempotencyBurstOfDoubts, eval_time: 18m}
+
+  - name: a new proxy counts a crashed one's doubts before its first scrape
+    interval: 1m
+    input_series:
+      - {series: 'idempotency_doubts_opened_total{job="p", instance="new", route="pay"}', values: _x10 441x10}
+      - {series: 'process_start_time_seconds{job="p", instance="new"}', values: _x10 570x10}
+    alert_rule_test:
+      - {alertname: IdempotencyBurstOfDoubts, eval_time: 10m, exp_alerts: *burst}
+      - {alertname: IdempotencyBurstOfDoubts, eval_time: 16m}
+
   - name: one late success is enough
     interval: 1m
     input_series:

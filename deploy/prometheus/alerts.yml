@@ -11,6 +11,20 @@ groups:
           summary: A payment has been in doubt for {{ $value | humanizeDuration }}. Settle it.
           runbook: docs/runbook.md#a-payment-is-in-doubt
 
+      # One proxy counts each doubt. One that has just started may count its predecessor's doubts
+      # before its first scrape, which increase() would miss, so its whole count is taken.
+      - alert: IdempotencyBurstOfDoubts
+        expr: |
+          sum by (job, route) (
+            (idempotency_doubts_opened_total
+              and on (job, instance) (time() - process_start_time_seconds < 5 * 60))
+            or increase(idempotency_doubts_opened_total[5m])
+          ) >= 10
+        labels: {severity: critical}
+        annotations:
+          summary: Ten or more payments on {{ $labels.route }} fell into doubt within five minutes.
+          runbook: docs/runbook.md#a-payment-is-in-doubt
+
       - alert: IdempotencyLateSuccess
         expr: sum by (job) (increase(idempotency_late_successes_total[1h])) > 0
         labels: {severity: critical}

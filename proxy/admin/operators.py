@@ -38,7 +38,7 @@ from proxy.doubts.decisions import (
 )
 from proxy.messages import Response
 from proxy.store import Store
-from proxy.store.search import RecordDetails
+from proxy.store.search import AuditQuery, RecordDetails
 
 _STATE_AFTER = {"release": "absent", "reopen": "in_doubt"}
 
@@ -63,7 +63,9 @@ class Operator:
     async def audit(self, wanted: AuditFilter) -> AuditPage:
         keys = wanted.spellings
         start = parse_cursor(wanted.cursor, "audit", keys)
-        rows, end = await self.store.search.list_audit(keys=keys, limit=wanted.limit, after=start)
+        rows, end = await self.store.search.list_audit(
+            AuditQuery(keys), limit=wanted.limit, after=start
+        )
         return AuditPage(entries=[Entry.of(row) for row in rows], next=cursor(end, "audit", keys))
 
     async def decide(self, public_id: str, action: Action, given: WithReason) -> Decided:

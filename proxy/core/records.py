@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
+from uuid import UUID
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -57,10 +58,23 @@ class RecordPolicy:
 _STORED = TypeAdapter(RecordPolicy)
 
 
-def new_attempt() -> str:
-    """A version 4 UUID, in a third of the time that uuid.uuid4() takes to print."""
-    digits = os.urandom(16).hex()
+_ID_BYTES_IN_ATTEMPT = 4
+
+
+def new_attempt(record_id: bytes = b"") -> str:
+    """A version 4 UUID that ends with the first bytes of its record's id.
+
+    So the primary key finds a record by its attempt, and no payment pays for another index. The
+    other 90 bits are random, and they come first so that a shortened id still tells two attempts
+    apart. This takes a third of the time that uuid.uuid4() takes to print.
+    """
+    digits = (os.urandom(16) + record_id[:_ID_BYTES_IN_ATTEMPT])[-16:].hex()
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+
+
+def id_prefix_in(attempt: UUID) -> bytes:
+    """How the id of an attempt's record begins, unless an earlier release made the attempt."""
+    return attempt.bytes[-_ID_BYTES_IN_ATTEMPT:]
 
 
 @dataclass(slots=True)

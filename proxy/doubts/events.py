@@ -116,6 +116,7 @@ class Notifier:
         ]
         return [
             *(Job(partial(self._scan, *each), _SCAN_EVERY_S) for each in scans),
+            Job(self._count_opened, _FULL_SCAN_EVERY_S),
             Job(self._count_pending, _SCAN_EVERY_S),
             Job(self._deliver, _IDLE_PAUSE_S, for_each=lambda: self._secrets.keys()),
         ]
@@ -126,6 +127,13 @@ class Notifier:
         if not self._secrets:
             return None
         return (await self._store.doubts.run_scan(f"events: {name}", scan, every_s)).wait_s
+
+    async def _count_opened(self) -> float | None:
+        """Counts the doubts that a dead proxy left. With receivers, the other scans do that."""
+        if self._secrets:
+            return None
+        scan = self._store.events.find_opened
+        return (await self._store.doubts.run_scan("new doubts", scan, _FULL_SCAN_EVERY_S)).wait_s
 
     async def _count_pending(self) -> float | None:
         """One proxy counts, and all that have the same receivers show its result."""

@@ -44,7 +44,7 @@ class GuardedRequest:
         rule, request, identity = self.rule, self.request, self.identity
         return Claim(
             identity.id,
-            new_attempt(),
+            new_attempt(identity.id),
             identity.key.text,
             rule.name,
             request.method,

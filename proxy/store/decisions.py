@@ -4,6 +4,7 @@ Each decision returns True if it applied, and it is then in the audit trail. It 
 record is gone, has a new attempt, or is in the wrong state.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -13,6 +14,7 @@ from proxy.messages import Response
 from proxy.store import statements
 from proxy.store.batcher import Batchers
 from proxy.store.citus import Nodes
+from proxy.store.database import Unavailable
 from proxy.store.events import Events
 from proxy.store.vault import Vault
 
@@ -47,7 +49,8 @@ class Decisions:
         """Takes back a completion by a probe or an operator, and never the backend's own."""
         is_reopened = await self._decide("reopen_if_decided", decision)
         if is_reopened:
-            await self._events.try_to_announce(decision.id)
+            with suppress(Unavailable):  # The next scan makes up for it.
+                await self._events.queue_opened([decision.id])
         return is_reopened
 
     async def erase(self, decision: Decision) -> bool:

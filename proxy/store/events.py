@@ -1,4 +1,4 @@
-"""The queue of events for `notify`. With no receiver, nothing is written."""
+"""Counting each new doubt, and the queue of events for `notify`, which needs a receiver."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +13,7 @@ from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
 from proxy.store.database import Unavailable
 from proxy.store.vault import Vault
+from proxy.telemetry import metrics
 
 SQL = statements.load("events")
 
@@ -51,9 +52,8 @@ class Events:
         self._wanted = {_receiver(each.url): each.events for each in settings.notify}
 
     async def announce(self, record_id: bytes) -> None:
-        """Queues `doubt.opened`, if the record is in doubt and nobody has yet."""
-        if self._wanted:
-            await self._announcements.of(record_id).submit(record_id)
+        """Counts the record's doubt and queues `doubt.opened`, unless somebody already has."""
+        await self._announcements.of(record_id).submit(record_id)
 
     async def try_to_announce(self, record_id: bytes) -> None:
         """For a doubt that has just opened. The next scan makes up for a failure."""
@@ -62,7 +62,9 @@ class Events:
 
     async def find_opened(self, newest: int | None = None) -> int:
         """Announces new doubts among the `newest` open records, or all. Returns the rows read."""
-        statement = SQL["unannounced"](newest=newest, limit=_QUEUED_AT_ONCE)
+        statement = SQL["unannounced"](
+            newest=newest, limit=_QUEUED_AT_ONCE, has_receivers=bool(self._wanted)
+        )
         rows = await self._database.fetch_everywhere(*statement)
         ids = [record_id for row in rows for record_id in row["found"] or ()]
         for start in range(0, len(ids), MAX_ROWS):
@@ -123,10 +125,16 @@ class Events:
         return Batchers(self._database, self.announce_all)
 
     async def announce_all(self, ids: list[bytes]) -> list[None]:
+        for (route,) in await self._database.fetch(*SQL["mark_counted"](ids=ids)):
+            metrics.DOUBTS_OPENED.labels(route).inc()
+        await self.queue_opened(ids)
+        return [None] * len(ids)
+
+    async def queue_opened(self, ids: list[bytes]) -> None:
+        """Leaves the counting to a proxy's next scan, since a command has no metrics to add to."""
         if self._wanted:
             receivers = self.receivers_of("doubt.opened")
             await self._database.fetch(*SQL["announce"](ids=ids, receivers=receivers))
-        return [None] * len(ids)
 
     def receivers_of(self, event_type: str) -> list[str]:
         return [receiver for receiver, types in self._wanted.items() if event_type in types]

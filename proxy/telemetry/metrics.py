@@ -47,6 +47,7 @@ SHADOW = Counter("idempotency_shadow", "What enforcing would have done", ["route
 SHED = Counter("idempotency_shed", "Requests that were refused before any work, by why", ["reason"])
 UNGUARDED_WRITES = Counter("idempotency_unguarded_writes", "Writes that no rule guarded")
 LATE_SUCCESSES = Counter("idempotency_late_successes", "Successes whose key had been released")
+DOUBTS_OPENED = Counter("idempotency_doubts_opened", "Doubts that began", ["route"])
 PROBES = Counter("idempotency_probes", "Status probes, by what they found", ["result"])
 RELOADS = Counter("idempotency_config_reloads", "Reloads of the configuration", ["result"])
 WORKER_RESTARTS = Counter("idempotency_worker_restarts", "Workers that died and were replaced")
@@ -83,7 +84,9 @@ UPSTREAM_DURATION = _histogram("upstream", "The backend's time for a guarded req
 DATABASE_DURATION = _histogram("database", "One statement, which may serve many requests")
 
 _OF_MAIN_PROCESS = (IN_DOUBT, IN_DOUBT_OLDEST, DATABASE_UP, RELOAD_OK, RELOADS, WORKER_RESTARTS)
-_OF_EVERY_PROCESS = {family.name for family in LOG_DROPPED.describe()}
+_OF_EVERY_PROCESS = {
+    family.name for each in (LOG_DROPPED, DOUBTS_OPENED) for family in each.describe()
+}
 
 # These series start at 0, so that Prometheus sees their first increase.
 SHED_REASONS = (
@@ -122,6 +125,8 @@ def announce(route: str, *, is_shadow: bool) -> None:
     """Starts the rare outcomes at 0, since Prometheus misses a counter's first step otherwise."""
     for outcome in ("replayed", "in_progress", "outcome_unknown", "key_reused", "caller_changed"):
         (SHADOW if is_shadow else REQUESTS).labels(route, outcome)
+    if not is_shadow:
+        DOUBTS_OPENED.labels(route)
 
 
 def summed(parts: Iterable[Metric]) -> list[Metric]:

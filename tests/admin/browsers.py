@@ -62,7 +62,6 @@ async def outage(desk, doubts):
     await desk.sql("""
         UPDATE idempotency_records AS r
         SET route = name, path = '/' || name, doubt_reason = 'the backend answered 502',
-            remembered = '\\x00'::bytea || format('{"order": "A-%s"}', n)::bytea,
             claimed_at = at, lease_until = at, deadline_at = at
         FROM generate_series(1, 1000) AS n, LATERAL (
             SELECT (ARRAY['payments', 'refunds', 'payouts'])[n % 3 + 1],

@@ -28,11 +28,12 @@ STORED_BODY = b'{"card": "4242-stored-secret"}'
 _INSERT = """
 INSERT INTO idempotency_records (
     id, attempt, state, key, route, method, path, terms, fingerprint, remembered, status, answer,
-    doubt_reason, claimed_at, deadline_at, lease_until, completed_at, expires_at
+    doubt_reason, claimed_at, deadline_at, lease_until, completed_at, expires_at, search_tokens
 )
 SELECT $1, $2, $3, $4, $5, 'POST', $6, $7, sha256(''), $8, $9, $10, $11,
     claimed, claimed + interval '5 min', coalesce(now() + make_interval(secs => $13), claimed),
-    CASE WHEN done THEN claimed END, CASE WHEN done THEN claimed + make_interval(secs => $14) END
+    CASE WHEN done THEN claimed END, CASE WHEN done THEN claimed + make_interval(secs => $14) END,
+    $15
 FROM (SELECT now() - make_interval(secs => $12), $3 = 'completed') AS given (claimed, done)
 """
 
@@ -84,10 +85,12 @@ class Desk:
         ttl_s=86400,
         remembered=None,
         why="the connection was lost",
+        is_of_earlier_release=False,
     ):
         """Returns the record's public id. Its deadline is five minutes after its claim."""
         vault = Vault(self.context.settings.encryption.keys)
-        row_id, attempt = record_id(scope_digest([("caller", caller)]), key), new_attempt()
+        row_id = record_id(scope_digest([("caller", caller)]), key)
+        attempt = new_attempt(b"" if is_of_earlier_release else row_id)
         answer = Response(201, [], STORED_BODY) if state == "completed" else None
         await self.sql(
             _INSERT,
@@ -98,6 +101,7 @@ class Desk:
             answer and vault.seal_response(row_id, attempt, answer),
             why if state == "in_doubt" else None,
             *(age_s, 3600 if state == "in_flight" else None, ttl_s),
+            vault.search_tokens(remembered) if remembered and not is_of_earlier_release else None,
         )
         return public_id(row_id, attempt)
 

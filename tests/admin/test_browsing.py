@@ -152,9 +152,11 @@ async def test_a_bad_query_names_its_field(desk):
     assert (await desk.api("GET", f"/api/audit?cursor={cursor}")).status == 400
 
 
-async def test_open_records_are_found_by_value_attempt_and_time(desk, monkeypatch):
+async def test_records_are_found_by_value_attempt_and_time(desk, monkeypatch):
     odd = 'é:"\\ %_'
-    await desk.put("plain", age_s=900, remembered={"order": "A-17", "note": odd})
+    await desk.put(
+        "plain", age_s=900, remembered={"order": "A-17", "note": odd}, is_of_earlier_release=True
+    )
     await desk.put("longer", age_s=800, remembered={"order": "A-170", "cart": "A-17"})
     desk.reload(encryption={"keys": [base64.b64encode(bytes(32)).decode()]})
     await desk.put("sealed", age_s=700, route="refunds", remembered={"order": "A-17 "})
@@ -164,18 +166,36 @@ async def test_open_records_are_found_by_value_attempt_and_time(desk, monkeypatc
     listed = {each["key"]: each for each in (await desk.get("records"))["records"]}
     assert len(listed) == 5
 
-    assert await desk.keys(remembered="order:A-17") == ["plain", "sealed"]
+    assert await desk.keys(remembered="order:A-17") == ["plain", "sealed", "paid"]
+    assert await desk.keys(remembered="order:A-17", state="in_doubt") == ["plain", "sealed"]
+    assert await desk.keys(remembered="order:A-17", state="completed") == ["paid"]
     assert await desk.keys(remembered=" order: A-17", route="refunds") == ["sealed"]
-    assert await desk.keys(remembered="*:A-17") == ["plain", "longer", "sealed"]
+    assert await desk.keys(remembered="*:A-17") == ["plain", "longer", "sealed", "paid"]
     assert await desk.keys(remembered=f"*:{odd}") == ["plain", "running"]
     assert await desk.keys(remembered="order:A-17", key="longer") == []
-    assert await desk.keys(attempt=listed["sealed"]["attempt"].upper()) == ["sealed"]
+    for key, record in listed.items():
+        assert await desk.keys(attempt=record["attempt"].upper()) == [key]
+    assert await desk.keys(attempt=listed["paid"]["attempt"], key="plain") == []
+    assert await desk.keys(attempt=UUID) == []
+
+    async def found_by(name, *values):
+        records = await desk.context.store.search.find_by_values(name, [*values, "nobody's"])
+        return sorted(record.key for record in records)
+
+    assert await found_by("order", "A-17", " A-170") == ["longer", "paid", "plain", "sealed"]
+    assert await found_by("cart", "A-17") == ["longer"]
+    assert await found_by("*", odd, *map(str, range(600))) == ["plain", "running"]
+    assert await found_by("key", "paid", "plain", "Sealed") == ["paid", "plain"]
+    assert await found_by("attempt", *(r["attempt"] for r in listed.values())) == sorted(listed)
 
     since, until = listed["longer"]["claimed_at"], listed["paid"]["claimed_at"]
     assert await desk.keys(since=since, until=until) == ["longer", "sealed", "paid"]
     assert await desk.keys(until=since.replace("Z", " 00:00")) == ["plain", "longer"]  # a bare +
-    assert await desk.keys(since=since, remembered="order:A-17") == ["sealed"]
+    assert await desk.keys(since=since, remembered="order:A-17") == ["sealed", "paid"]
 
     monkeypatch.setattr(search, "ROWS_SEARCHED_PER_PAGE", 1)
     found = await pages(desk, "records", "records", remembered=f"order:{odd}")
-    assert [[record["key"] for record in page] for page in found] == [[], [], ["running"]]
+    assert [[record["key"] for record in page] for page in found] == [[], ["running"]]
+
+    await desk.decide("erase", listed["paid"]["id"])
+    assert await found_by("order", "A-17") == ["plain", "sealed"]

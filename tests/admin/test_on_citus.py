@@ -10,7 +10,7 @@ from tests.rig import citus
 @pytest.mark.skipif(not citus.is_installed(), reason=citus.MISSING)
 async def test_operators_search_and_decide_across_shards(tmp_path, monkeypatch):
     async with citus.Citus(workers=1, shards=4) as cluster, Desk(cluster.url, tmp_path) as desk:
-        await test_browsing.test_open_records_are_found_by_value_attempt_and_time(desk, monkeypatch)
+        await test_browsing.test_records_are_found_by_value_attempt_and_time(desk, monkeypatch)
         await desk.sql("DELETE FROM idempotency_records")
         await test_bulk.test_only_a_decided_completion_is_reopened(desk)
         await test_bulk.test_the_loser_learns_who_decided_what_and_when(desk)

@@ -1,7 +1,7 @@
 """No listing reads more of a large table than its page needs, whenever its plan was made."""
 
 from proxy.store import search
-from proxy.store.search import Search, SearchQuery
+from proxy.store.search import AuditQuery, Search, SearchQuery
 from proxy.store.vault import Vault
 from tests.admin import crowd
 
@@ -15,7 +15,10 @@ class Counting:
     """One real connection in one transaction, for which Postgres counts the entries it reads."""
 
     def __init__(self, connection):
-        self.fetch, self._search = connection.fetch, Search(connection, Vault())
+        self.fetch, self._search = connection.fetch, Search(self, Vault())
+
+    async def fetch_everywhere(self, *statement, needs_all):
+        return await self.fetch(*statement)
 
     async def rows_read(self, listing, **arguments):
         [[before]] = await self.fetch(_ROWS_READ)
@@ -33,7 +36,8 @@ async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
         (Search.list_records, {"query": SearchQuery(state="in_flight")}, rare),
         (Search.list_records, {"query": SearchQuery(state="completed", route="none")}, rare),
         (Search.list_audit, {}, 100),
-        (Search.list_audit, {"keys": ["key-71", "KEY-71"]}, 10),
+        (Search.list_audit, {"query": AuditQuery(["key-71", "KEY-71"])}, 10),
+        (Search.list_records, {"query": SearchQuery(attempt=crowd.attempt_of("key-77"))}, 10),
     ]
 
     async def measure():
@@ -49,3 +53,8 @@ async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
     for counts in (with_early_plans, await measure()):
         for count, (_, given, most) in zip(counts, cases, strict=True):
             assert 0 < count <= most, given
+
+    # This plan depends on the table's size, so it is right from the first ANALYZE on.
+    cases[:] = [(Search.list_records, {"query": SearchQuery(remembered=("order", "A-77"))}, 10)]
+    [count] = await measure()
+    assert 0 < count <= 10

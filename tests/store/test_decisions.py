@@ -10,7 +10,8 @@ from proxy.core.transitions import Event, State
 from proxy.engine.attempts import report_if_released
 from proxy.messages import Response
 from proxy.store.decisions import Decision
-from tests.rig import sql
+from proxy.telemetry import metrics
+from tests.rig import eventually, sql
 from tests.store.support import ANSWER, new_claim, success
 
 URL = "http://receiver.invalid"
@@ -119,6 +120,36 @@ async def test_nothing_is_queued_with_no_receiver(store, database_url):
     await report_if_released(store, success(claim))
     both = "SELECT key FROM idempotency_events UNION SELECT key FROM idempotency_announced"
     assert await sql(database_url, both) == []
+
+
+@pytest.mark.parametrize("has_receiver", [False, True])
+async def test_each_doubt_is_counted_once(store, database_url, has_receiver):
+    receivers = [SimpleNamespace(url=URL, events=["doubt.opened"])] * has_receiver
+    store.events.address_events(SimpleNamespace(notify=receivers))
+    counter = metrics.DOUBTS_OPENED.labels("payments")._value
+    before = counter.get()
+    await store.pay("paid")
+    await store.win("running")
+    lost, _ = await in_doubt(store, "lost"), await lapsed(store, database_url, "silent")
+    await store.decisions.release(by(await in_doubt(store, "settled before any scan")))
+    await asyncio.gather(store.events.announce(lost.id), store.events.find_opened())
+    await store.events.find_opened()
+    assert counter.get() - before == 3
+
+    await store.decisions.complete(by(lost), ANSWER, 60)
+    await store.decisions.reopen(by(lost))
+    await store.events.find_opened()
+    assert counter.get() - before == 4
+
+
+async def test_a_proxy_with_no_receiver_counts_the_doubt_of_a_dead_one(start, store, database_url):
+    proxy = await start(workers=2)
+    await lapsed(store, database_url, "silent")
+
+    async def is_counted():
+        return await proxy.metric("idempotency_doubts_opened_total", route="payments") == 1
+
+    await eventually(is_counted)
 
 
 async def test_a_doubt_that_no_watcher_saw_gets_both_events(store, told):

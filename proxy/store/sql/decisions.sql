@@ -71,7 +71,8 @@ WITH {durably},
 changed AS (
     UPDATE idempotency_records AS r
     SET state = 'in_doubt', status = NULL, answer = NULL, completed_at = NULL, expires_at = NULL,
-        completed_by = NULL, announced = NULL, reopened_at = clock.now, lease_until = clock.now,
+        completed_by = NULL, announced = NULL, counted = NULL, lease_until = clock.now,
+        reopened_at = clock.now,
         terms = regexp_replace(r.terms, '"on_doubt": *"\w+"', '"on_doubt":"hold"'),
         probe_at = NULL, probed_at = NULL, probe_result = NULL
     FROM clock

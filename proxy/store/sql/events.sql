@@ -5,12 +5,25 @@
 -- Reads the :newest open records, or all if that is null. One that has expired was in doubt first.
 SELECT count(*) AS rows_read, (array_agg(id) FILTER (WHERE is_wanted))[1 : :limit] AS found
 FROM (
-    SELECT r.id, r.announced IS DISTINCT FROM r.attempt AND {state} <> 'in_flight' AS is_wanted
+    SELECT r.id, {state} <> 'in_flight' AND (
+        r.counted IS DISTINCT FROM r.attempt
+        OR :has_receivers AND r.announced IS DISTINCT FROM r.attempt
+    ) AS is_wanted
     FROM idempotency_records AS r
     WHERE r.completed_at IS NULL
     ORDER BY r.claimed_at DESC
     LIMIT :newest::bigint
 ) AS scanned;
+
+-- name: mark_counted
+-- Of all the proxies that see a new doubt, one gets its row and counts it. This mark is apart from
+-- `announced`, so that a proxy with no receivers takes no event away from one that has some.
+WITH {durably}
+UPDATE idempotency_records AS r SET counted = r.attempt
+FROM clock
+WHERE r.id = ANY (:ids) AND r.counted IS DISTINCT FROM r.attempt
+    AND r.state <> 'completed' AND {state} <> 'in_flight'
+RETURNING r.route;
 
 -- name: announce
 -- The mark on the record makes it happen once, whoever else tries.

@@ -4,17 +4,39 @@
 -- name: scan_open
 -- Oldest first. The index has only the time, and all claims of one batch share theirs. So the inner
 -- query takes whole groups of equal times in the index's order (WITH TIES), and only those are sorted
--- by id. A search for a remembered value skips the unencrypted rows (first byte 0) that lack the
--- text. Encrypted rows are all returned, because only the proxy can read them.
+-- by id. A search for a remembered value skips the rows whose tokens show that they lack it.
 SELECT * FROM (
-    SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, attempt::text,
-        CASE WHEN :text::bytea IS NOT NULL THEN remembered END AS remembered
+    SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, doubt_reason, reopened_at,
+        CASE WHEN :tokens::text[] IS NOT NULL THEN remembered END AS remembered
     FROM idempotency_records AS r
     WHERE completed_at IS NULL AND claimed_at >= :at AND (claimed_at > :at OR id > :after_id)
         AND claimed_at <= :until
-        AND (:attempt::uuid IS NULL OR attempt = :attempt)
-        AND (:text IS NULL OR substr(remembered, 1, 1) <> '\x00'::bytea
-            OR position(:text IN remembered) > 0)
+        AND (:tokens IS NULL OR remembered IS NOT NULL
+            AND (string_to_array(search_tokens, ' ') && :tokens) IS NOT FALSE)
+    ORDER BY claimed_at
+    FETCH FIRST :limit ROWS WITH TIES
+) AS chunk
+ORDER BY claimed_at, id
+LIMIT :limit;
+
+-- name: scan_tokens
+-- The records, in any state, that remember a value. Oldest first. The sessions discourage bitmap
+-- scans, which a GIN index needs, but no more than the only other plan, a scan of the whole table.
+-- A plan that was made while the table was empty lasts only until autovacuum first analyses it.
+SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, remembered
+FROM idempotency_records AS r
+WHERE search_tokens IS NOT NULL AND string_to_array(search_tokens, ' ') && :tokens::text[]
+    AND (claimed_at, id) > (:at, :after_id) AND claimed_at <= :until
+ORDER BY claimed_at, id
+LIMIT :limit;
+
+-- name: scan_without_tokens
+-- The open records that remember values and have no tokens, because an earlier release claimed them.
+SELECT * FROM (
+    SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, remembered
+    FROM idempotency_records AS r
+    WHERE search_tokens IS NULL AND remembered IS NOT NULL AND r.state <> 'completed'
+        AND claimed_at >= :at AND (claimed_at > :at OR id > :after_id) AND claimed_at <= :until
     ORDER BY claimed_at
     FETCH FIRST :limit ROWS WITH TIES
 ) AS chunk
@@ -37,11 +59,30 @@ LIMIT :limit;
 
 -- name: scan_key
 -- An id starts with a digest of its key, so one key's records are neighbours in the primary key.
-SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, attempt::text, remembered
+SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, doubt_reason, reopened_at,
+    remembered
 FROM idempotency_records AS r
 WHERE id > greatest(:first::bytea, :after_id::bytea) AND id <= :last AND key = :key
 ORDER BY id
 LIMIT :limit;
+
+-- name: find_by_tokens
+SELECT id FROM idempotency_records
+WHERE search_tokens IS NOT NULL AND string_to_array(search_tokens, ' ') && :tokens::text[];
+
+-- name: find_by_id_ranges
+-- In each range of the primary key, the records that have the value as their key or their attempt.
+-- OFFSET 0 makes Postgres look each range up, and not read the whole index to join it.
+SELECT found.id, wanted.value
+FROM unnest(:value::text[], :first::bytea[], :last::bytea[]) AS wanted (value, first, last),
+    LATERAL (
+        SELECT id FROM idempotency_records
+        WHERE id BETWEEN wanted.first AND wanted.last AND wanted.value IN (key, attempt::text)
+        OFFSET 0
+    ) AS found;
+
+-- name: find_open_by_attempts
+SELECT id FROM idempotency_records WHERE completed_at IS NULL AND attempt = ANY (:attempts::uuid[]);
 
 -- name: read
 SELECT id, attempt::text, attempts, {state} AS state,
@@ -54,19 +95,26 @@ FROM idempotency_records AS r
 WHERE id = ANY (:ids) AND NOT {is_fence};
 
 -- name: audit
-SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced
+SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced, status,
+    reopened_at
 FROM idempotency_audit
-WHERE (at, entry) < (:at, :entry)
+WHERE (at, entry) < (:at, :entry) AND at >= :since
 ORDER BY at DESC, entry DESC
 LIMIT :limit;
 
 -- name: audit_of_key
 -- There is no ORDER BY, because it could lead the planner to read the whole trail by its time index.
-SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced
+SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced, status,
+    reopened_at
 FROM idempotency_audit
 WHERE record_id BETWEEN :first AND :last AND key = :key;
 
--- name: decisions_on
-SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced
+-- name: audit_of_records
+SELECT at, entry, record_id, attempt::text, actor, action, key, route, reason, forced, status,
+    reopened_at
 FROM idempotency_audit
-WHERE record_id = ANY (:ids) AND action IN ('release', 'complete', 'reopen');
+WHERE record_id = ANY (:ids);
+
+-- name: count_late_successes
+SELECT count(*) FROM idempotency_audit
+WHERE action = 'late_success' AND at > now() - make_interval(secs => :within_s);
