@@ -103,6 +103,16 @@ def text_of(scalar: Any) -> str:
     return text if isinstance(scalar, bool) else format(Decimal(text), "f")
 
 
+def read_as_sent(content: bytes) -> Any:
+    """For JSON that `read` has accepted. Each number keeps its characters."""
+    return _AS_SENT_PARSER.decode(_respelled(content).decode())
+
+
+def write_as_sent(value: Any) -> str:
+    """Ordinary JSON for a value that came from `read_as_sent`."""
+    return _MARKED.sub(r"\\u\1", orjson.dumps(value).decode())
+
+
 def names_along(path: str) -> list[str]:
     """The names in a path such as `order.id`, as a value from `read` holds them."""
     return path.replace(_MARK, f"{_MARK}d7ff").split(".")
@@ -201,5 +211,6 @@ _PARSER = msgspec.json.Decoder(float_hook=_fraction)
 _LONG_INTEGER_PARSER = json.JSONDecoder(
     parse_int=_number, parse_float=_number, parse_constant=not_json
 )
+_AS_SENT_PARSER = json.JSONDecoder(parse_int=Fragment, parse_float=Fragment)
 _ESCAPE_AS_JSON = "idempotency-proxy.json"
 codecs.register_error(_ESCAPE_AS_JSON, _escape)

@@ -4,58 +4,112 @@
 an image, is compared by its bytes. `fingerprint` then adds the method, the path and the query.
 """
 
+import base64
+import binascii
+import json
+import re
 from codecs import BOM_UTF8
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from proxy.bodies import canonical_json, large_json
+from proxy.bodies import canonical_json, canonical_xml, large_json
+from proxy.bodies.compression import coding_in, inflate
 from proxy.bodies.forms import (
     Pair,
     Unreadable,
     canonical_form,
     form_in_pieces,
+    header_parameter,
     parse_form,
     parse_multipart,
 )
+from proxy.bodies.large_json import Member
 from proxy.core.records import RecordPolicy
 from proxy.messages import Body
 
 Fields = dict[str, list[str]]
-_Read = tuple[Iterable[bytes] | None, Fields]  # The canonical form in pieces, if there is one.
+# The canonical form in pieces, if there is one, and what stands at each wanted path.
+_Read = tuple[Iterable[bytes] | None, Mapping[str, Sequence[str | Member]]]
 
-# Both are arbitrary, but stored records depend on them.
+# All are arbitrary, but stored records depend on them.
+MAX_INFLATED_BYTES = 10 * 1024 * 1024
+MAX_JWT_BYTES = 1024 * 1024
 MAX_REPEATS = 100
 _LONG_VALUE_CHARACTERS = 16384
+
+_IN_QUERY = "query:"  # An entry of `ignore` that starts so names a query parameter.
+_SIGNED_JWT = re.compile(rb"([\w-]++)={0,2}\.([\w-]++)={0,2}\.[\w-]*+={0,2}")
+_NOT_A_JWT = "it is not a signed JWT whose header and claims are JSON objects"
 
 
 class ParsedBody(NamedTuple):
     digest: bytes
-    fields: Fields
+    fields: Fields  # A number has one spelling here, since these values make the ids of records.
     unreadable: str | None = None  # Why the wanted fields could not be read.
+    as_sent: Fields | None = None  # The fields that the caller spelled in another way.
 
 
 def examine(body: Body, policy: RecordPolicy, wanted: tuple[str, ...] = ()) -> ParsedBody:
     """The body's digest under this policy, and the values at each of the `wanted` paths."""
     canonical: Iterable[bytes] | None = None
     fields: Fields = {}
-    unreadable = None
+    as_sent: Fields = {}
+    plain, unreadable = body, None
     if body.content and (wanted or policy.compare == "canonical"):
+        ignore = policy.ignore and tuple(e for e in policy.ignore if not e.startswith(_IN_QUERY))
         try:
-            canonical, found = _read(body, policy.ignore, wanted)
-            fields = found and {path: _bounded(values) for path, values in found.items()}
+            plain = _inflated(body)
+            pieces, found = _read(plain, ignore, wanted)
+            texts, as_sent = _as_fields(found)
+            canonical = pieces
+            fields = texts and {path: _bounded(values) for path, values in texts.items()}
         except Unreadable as error:
             unreadable = str(error) if wanted else None
     if policy.compare == "none":
-        return ParsedBody(b"", fields, unreadable)
-    if policy.compare == "bytes" or canonical is None:
+        return ParsedBody(b"", fields, unreadable, as_sent or None)
+    if policy.compare == "bytes":
         canonical = (b"bytes:", body.content)
     digest = sha256()
-    for piece in canonical:
+    for piece in canonical or (b"bytes:", plain.content):
         digest.update(piece)
-    return ParsedBody(digest.digest(), fields, unreadable)
+    return ParsedBody(digest.digest(), fields, unreadable, as_sent or None)
+
+
+def json_at(body: Body, paths: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each path at which the body has one value, with that value as JSON text."""
+    try:
+        _, found = _read(_inflated(body), (), paths)
+    except Unreadable:
+        return []
+    single = ((path, values[0]) for path, values in found.items() if len(values) == 1)
+    return [(path, json.dumps(v) if isinstance(v, str) else v.json) for path, v in single]
+
+
+def was_compared_by_bytes(body: Body) -> bool:
+    """Whether releases 1 and 2 stored the digest of this body's bytes, even under `canonical`."""
+    media_type = _media_type(body)
+    return bool(coding_in(body.content_encoding)) or _is_xml(media_type) or _is_jwt(media_type)
+
+
+def _as_fields(found: Mapping[str, Sequence[str | Member]]) -> tuple[Fields, Fields]:
+    """The values as selectors read them, and the numbers among them that were spelled otherwise."""
+    fields: Fields = {}
+    as_sent: Fields = {}
+    for path, values in found.items():
+        texts = fields[path] = []
+        for each in values:
+            if isinstance(each, str):
+                texts.append(each)
+            elif isinstance(each.value, dict | list):
+                raise Unreadable("an object or a list stands where this route reads one value")
+            elif each.value is not None:
+                texts.append(text := canonical_json.text_of(each.value))
+                if not isinstance(each.value, str) and each.json != text:
+                    as_sent[path] = [each.json]
+    return fields, as_sent
 
 
 def _bounded(values: list[str]) -> list[str]:
@@ -71,34 +125,74 @@ def _bounded(values: list[str]) -> list[str]:
     ]
 
 
+def _inflated(body: Body) -> Body:
+    if not (coding := coding_in(body.content_encoding)):
+        return body
+    return Body(inflate(body.content, coding, MAX_INFLATED_BYTES), body.content_type)
+
+
+def _media_type(body: Body) -> str:
+    return body.content_type.partition(";")[0].strip().lower()
+
+
+def _is_xml(media_type: str) -> bool:
+    return media_type in ("application/xml", "text/xml") or media_type.endswith("+xml")
+
+
+def _is_jwt(media_type: str) -> bool:
+    return media_type in ("application/jwt", "application/jose") or media_type.endswith("+jwt")
+
+
 def _read(body: Body, ignore: tuple[str, ...], wanted: tuple[str, ...]) -> _Read:
-    if body.content_encoding.strip().lower() not in ("", "identity"):
-        raise Unreadable("it is compressed")
-    media_type = body.content_type.partition(";")[0].strip().lower()
+    if not body.content:
+        return None, {}
+    media_type = _media_type(body)
     if media_type == "application/json" or media_type.endswith("+json"):
         return _read_json(body.content, ignore, wanted)
     if media_type == "application/x-www-form-urlencoded":
         return _read_form(body.content, ignore, wanted)
     if media_type.startswith("multipart/"):
         return _read_multipart(body, ignore, wanted)
+    if _is_xml(media_type):
+        charset = header_parameter(body.content_type, "charset")
+        digest, found = canonical_xml.read(body.content, charset, wanted, ignore)
+        return (b"xml:", digest), found
+    if _is_jwt(media_type):
+        return _read_json(_claims_of(body.content), ignore, wanted, b"jwt:")
     if wanted and media_type in ("text/plain", ""):
         # Stored records compare such a body by its bytes, so `ignore` can leave nothing out.
         return None, _read_json(body.content, (), wanted)[1]
-    raise Unreadable("its Content-Type is neither JSON nor a form")
+    raise Unreadable("its Content-Type is not that of JSON, a form, XML or a JWT")
 
 
-def _read_json(content: bytes, ignore: tuple[str, ...], wanted: tuple[str, ...]) -> _Read:
+def _read_json(
+    content: bytes, ignore: tuple[str, ...], wanted: tuple[str, ...], label: bytes = b"json:"
+) -> _Read:
     content = content.removeprefix(BOM_UTF8)
     if not (ignore or wanted) and len(content) <= large_json.WHOLE_BYTES:  # Most payments.
-        return (b"json:", canonical_json.read(content)[1]), {}
+        return (label, canonical_json.read(content)[1]), {}
     pieces, found = large_json.read(content, wanted, ignore)
-    return (b"json:", *pieces), {path: _as_values(found.get(path)) for path in wanted}
+    return (label, *pieces), {path: [found[path]] if path in found else [] for path in wanted}
 
 
-def _as_values(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        raise Unreadable("an object or a list stands where this route reads one value")
-    return [] if value is None else [canonical_json.text_of(value)]
+def _claims_of(token: bytes) -> bytes:
+    """The claims as JSON text. Nothing is verified, since that is the backend's work.
+
+    PyJWT is not used, because it judges the header even when it checks no signature. It would
+    refuse extensions that only the backend knows, and a new version could change a stored digest.
+    """
+    if len(token) > MAX_JWT_BYTES:
+        raise Unreadable(f"its JWT is over {MAX_JWT_BYTES} bytes")
+    if not (parts := _SIGNED_JWT.fullmatch(token.strip())):
+        raise Unreadable(_NOT_A_JWT)
+    try:
+        header, claims = (base64.urlsafe_b64decode(each + b"==") for each in parts.groups())
+        large_json.read(header, (), ())
+    except (binascii.Error, Unreadable):
+        raise Unreadable(_NOT_A_JWT) from None
+    if not (header.lstrip().startswith(b"{") and claims.lstrip().startswith(b"{")):
+        raise Unreadable(_NOT_A_JWT)
+    return claims
 
 
 def _form_names(*paths: str) -> set[str]:
@@ -142,9 +236,14 @@ def _read_multipart(body: Body, ignore: tuple[str, ...], wanted: tuple[str, ...]
     return (b"multipart:", *digests), fields
 
 
-def fingerprint(method: str, path: str, query: str, body_digest: bytes) -> bytes:
+def fingerprint(
+    method: str, path: str, query: str, body_digest: bytes, ignore: tuple[str, ...] = ()
+) -> bytes:
     head = f"request{len(method)}:{method}{len(path)}:{path}".encode(errors="surrogatepass")
-    form = b"".join(canonical_form([parse_form(query)])) if query else b""
+    form = b""
+    if query and f"{_IN_QUERY}**" not in ignore:
+        pairs = [pair for pair in parse_form(query) if _IN_QUERY + pair[0] not in ignore]
+        form = b"".join(canonical_form([pairs]))
     return sha256(b"%b%d:%b%b" % (head, len(form), form, body_digest)).digest()
 
 
@@ -171,7 +270,7 @@ class RecentBodies:
 
     def keep(self, label: Label, examined: ParsedBody) -> None:
         size = len(label[1]) + len(label[2])
-        for values in examined.fields.values():
+        for values in chain(examined.fields.values(), (examined.as_sent or {}).values()):
             size += sum(map(len, values)) + len(values) * _CHARACTERS_FOR_A_VALUE
         if size <= _MAX_CHARACTERS:
             self._examined[label] = examined

@@ -90,7 +90,7 @@ class FormPart(NamedTuple):
 
 def parse_multipart(content_type: str, body: bytes) -> list[FormPart]:
     """The parts between the boundaries (RFC 2046, section 5.1.1), their bytes untouched."""
-    boundary = _parameter(content_type, "boundary")
+    boundary = header_parameter(content_type, "boundary")
     if not boundary or not boundary.isascii():
         raise Unreadable("its Content-Type names no boundary")
     preamble, *pieces = (b"\r\n" + body).split(b"\r\n--" + boundary.encode(), MAX_PARTS + 1)
@@ -104,18 +104,18 @@ def parse_multipart(content_type: str, body: bytes) -> list[FormPart]:
         if not empty_line or not piece.startswith(b"\r\n"):
             raise Unreadable("one of its parts is malformed")
         disposition = re.search(rb"\r\ncontent-disposition:([^\r]*)", head, re.IGNORECASE)
-        name = disposition and _parameter(disposition[1].decode(errors="replace"), "name")
+        name = disposition and header_parameter(disposition[1].decode(errors="replace"), "name")
         parts.append(FormPart(name, head, content))
     return parts
 
 
-def _parameter(header_value: str, name: str) -> str | None:
+def header_parameter(header_value: str, name: str) -> str | None:
     if len(header_value) > MAX_PARAMETERS_LENGTH:
-        raise Unreadable("one of its multipart headers is too long")
+        raise Unreadable("its Content-Type or a part's header is too long")
     message = Message()
     message["Content-Type"] = header_value
     try:
         value = message.get_param(name)
     except (TypeError, ValueError) as error:  # malformed RFC 2231 continuations
-        raise Unreadable("one of its multipart headers is malformed") from error
+        raise Unreadable("its Content-Type or a part's header is malformed") from error
     return value if isinstance(value, str) else None

@@ -18,15 +18,15 @@ from proxy.bodies.forms import Unreadable
 NOT_JSON = "it is not valid JSON"
 
 
-def member(value: Any, names: list[str]) -> Any:
-    """None if there is no such member."""
+def member(value: Any, names: list[str], missing: Any = None) -> Any:
+    """`missing` if there is no such member."""
     for name in names:
         if isinstance(value, dict):
-            value = value.get(name)
+            value = value.get(name, missing)
         elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
             value = value[int(name)]
         else:
-            return None
+            return missing
     return value
 
 
@@ -93,19 +93,35 @@ def children(text: str) -> Iterator[Child]:
 
 def with_members(body: bytes, members: Mapping[str, Any]) -> bytes:
     """Sets members of a JSON object, and changes no other character. Any other body is kept."""
+    return _with_texts(body, {name: json.dumps(value).encode() for name, value in members.items()})
+
+
+def with_text_at(body: bytes, names: list[str], text: bytes) -> bytes:
+    """Puts JSON text at a path. It adds objects that are missing, but no item to a list."""
+    if not names:
+        return text
+    content, (name, *rest) = body.removeprefix(BOM_UTF8), names
+    present = _children_of(content) if content.lstrip().startswith(b"[") else _members_of(content)
+    places = [each for each in present or () if each.name == name]
+    for _, start, end in reversed(places):
+        content = content[:start] + with_text_at(content[start:end], rest, text) + content[end:]
+    return content if places else _with_texts(body, {name: with_text_at(b"{}", rest, text)})
+
+
+def _with_texts(body: bytes, members: Mapping[str, bytes]) -> bytes:
     content = body.removeprefix(BOM_UTF8)
     if (present := _members_of(content)) is None:
         return body
     view, pieces, copied = memoryview(content), list[bytes | memoryview](), 0
     for name, start, end in present:
         if name in members:
-            pieces += [view[copied:start], json.dumps(members[name]).encode()]
+            pieces += [view[copied:start], members[name]]
             copied = end
     names = {each.name for each in present}
-    added = [f"{json.dumps(k)}:{json.dumps(v)}" for k, v in members.items() if k not in names]
-    addition = ("," if present and added else "") + ",".join(added)
+    added = [json.dumps(k).encode() + b":" + v for k, v in members.items() if k not in names]
+    addition = (b"," if present and added else b"") + b",".join(added)
     end = present[-1].end if present else content.index(b"{") + 1
-    return b"".join([*pieces, view[copied:end], addition.encode(), view[end:]])
+    return b"".join([*pieces, view[copied:end], addition, view[end:]])
 
 
 def _members_of(content: bytes) -> list[Child] | None:
@@ -124,8 +140,12 @@ def _members_of(content: bytes) -> list[Child] | None:
         if _AFTER_LAST_VALUE.match(content, end):
             return found
     # This leaves the rare object that is empty, repeats a name or has half of a surrogate pair.
-    text = valid_text(content)
-    if text is None or not content.lstrip().startswith(b"{"):
+    return _children_of(content) if content.lstrip().startswith(b"{") else None
+
+
+def _children_of(content: bytes) -> list[Child] | None:
+    """As `children`, but counted in bytes. None if this is not JSON."""
+    if (text := valid_text(content)) is None:
         return None
     found, end, end_in_text = [], 0, 0
     for child in children(text):

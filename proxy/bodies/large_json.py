@@ -25,6 +25,12 @@ _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _SCALAR = re.compile(_STRING + rb"|[-+.\w]+")
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _BETWEEN = Fragment(b"\0")  # No canonical text holds this byte, so the text can be split at it.
+_MISSING = object()
+
+
+class Member(NamedTuple):
+    value: Any  # as `canonical_json.read` gives it
+    json: str  # with each number as it was sent
 
 
 class Paths(NamedTuple):
@@ -33,17 +39,25 @@ class Paths(NamedTuple):
     wanted: dict[str, list[str]]
     ignored: dict[str, list[str]]
 
-    def take_from(self, document: Any) -> dict[str, Any]:
+    def take_from(self, document: Any, source: bytes) -> dict[str, Member]:
         """The wanted members that the document has. The ignored ones are then removed from it."""
-        found = {path: member(document, names) for path, names in self.wanted.items()}
+        found, as_sent = {}, None
+        for path, names in self.wanted.items():
+            if (value := member(document, names, _MISSING)) is _MISSING:
+                continue
+            exact = value
+            if not isinstance(value, str):  # Parsing has lost the spelling of numbers.
+                as_sent = as_sent or canonical_json.read_as_sent(source)
+                exact = member(as_sent, names)
+            found[path] = Member(value, canonical_json.write_as_sent(exact))
         for names in self.ignored.values():
             remove(document, names)
-        return {path: value for path, value in found.items() if value is not None}
+        return found
 
 
 def read(
     content: bytes, wanted: tuple[str, ...], ignored: tuple[str, ...]
-) -> tuple[list[bytes], dict[str, Any]]:
+) -> tuple[list[bytes], dict[str, Member]]:
     """The canonical text in pieces, less the ignored members; and the wanted ones that it has."""
     paths = Paths(
         {path: canonical_json.names_along(path) for path in wanted},
@@ -51,7 +65,7 @@ def read(
     )
     if len(content) <= WHOLE_BYTES:
         document, text = canonical_json.read(content)
-        found = paths.take_from(document)
+        found = paths.take_from(document, content)
         return [canonical_json.write(document) if ignored else text], found
     reader = _Reader(content)
     pieces = reader.value(paths, 0)
@@ -62,7 +76,7 @@ def read(
 
 class _Reader:
     def __init__(self, content: bytes) -> None:
-        self.found: dict[str, Any] = {}
+        self.found: dict[str, Member] = {}
         self._content, self._at = content, 0
 
     def peek(self) -> bytes:
@@ -75,7 +89,8 @@ class _Reader:
     def value(self, paths: Paths, depth: int) -> list[bytes]:
         """Reads the next value, and gives its canonical text in pieces."""
         value: Any
-        if (opening := self.peek()) not in (b"{", b"["):
+        opening, start = self.peek(), self._at
+        if opening not in (b"{", b"["):
             value = self._scalar()
             pieces = _written(value)
         elif depth == MAX_DEPTH:
@@ -84,7 +99,9 @@ class _Reader:
             value, pieces = {}, self._object(paths, depth)
         else:
             value, pieces = [], self._list(paths, depth)
-        self.found |= {path: value for path, names in paths.wanted.items() if not names}
+        for path, names in paths.wanted.items():
+            if not names:
+                self.found[path] = Member(value, self._content[start : self._at].decode())
         return pieces
 
     def _list(self, paths: Paths, depth: int) -> list[bytes]:
@@ -95,8 +112,8 @@ class _Reader:
                 pieces += (*self.value(_below("0", own), depth + 1), b",")
                 index += 1
                 continue
-            items, text = canonical_json.read(b"[%b]" % run, depth)
-            self.found |= own.take_from(items)
+            items, text = canonical_json.read(source := b"[%b]" % run, depth)
+            self.found |= own.take_from(items, source)
             pieces.append((canonical_json.write(items) if own.ignored else text)[1:-1])
             index += len(items)
         return [*pieces, b"]"]
@@ -129,9 +146,9 @@ class _Reader:
 
     def _members(self, run: bytes, paths: Paths, depth: int) -> list[tuple[str, Any]]:
         """Each member's name and canonical text. One call writes them all, for speed."""
-        members, _ = canonical_json.read(b"{%b}" % run, depth)
+        members, _ = canonical_json.read(source := b"{%b}" % run, depth)
         texts = dict.fromkeys(members, b"")
-        self.found |= paths.take_from(members)
+        self.found |= paths.take_from(members, source)
         apart = [each for name, value in members.items() for each in ({name: value}, _BETWEEN)]
         written = canonical_json.write(apart, -1)[2 : -len(b"},\0,]")]
         texts.update(zip(members, written.split(b"},\0,{"), strict=False))

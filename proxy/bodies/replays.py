@@ -1,30 +1,28 @@
 """Turning a stored response into a replay.
 
 A replay is marked as one. It is decompressed if the retry does not accept the encoding that the
-first request did, and it gets the members in the route's `replay_merge`.
+first request did, and it gets the members in the route's `replay_merge`, and what `replay_echo`
+copies from the retry.
 """
 
 import re
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from proxy.bodies import json_paths
-from proxy.messages import Response, joined
+from proxy.bodies import compression, json_paths
+from proxy.bodies.forms import Unreadable
+from proxy.messages import Headers, Response, joined
 
 _MARK = (b"Idempotent-Replayed", b"true")
 # These describe the exact bytes of a body, so they are dropped if it changes.
 _CHECKSUMS = frozenset({b"etag", b"content-md5", b"content-digest", b"repr-digest", b"digest"})
 _REFUSED = re.compile(r"\s*q\s*=\s*0(\.0*)?\s*")
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_MAX_INFLATION = 1032  # The best ratio that deflate can reach.
 _MERGE_SPEEDUP = 10  # Merging a byte was measured at a tenth of the time to fingerprint one.
 
 
 def coding_of(response: Response) -> str:
-    coding = joined(response.headers, b"content-encoding").decode("latin-1").lower()
-    return "" if coding == "identity" else coding
+    return compression.coding_in(joined(response.headers, b"content-encoding").decode("latin-1"))
 
 
 def accepts(accept_encoding: str | None, coding: str) -> bool:
@@ -56,22 +54,40 @@ def needs_decoding(response: Response, accept_encoding: str | None) -> bool:
 
 
 def plain_size_bound(response: Response) -> int:
-    return len(response.body) * (_MAX_INFLATION if coding_of(response) else 1)
+    return len(response.body) * (compression.MAX_RATIO if coding_of(response) else 1)
 
 
-def cost_of_adapting(response: Response, max_bytes: int) -> int:
+def with_headers(response: Response, fields: Headers) -> Response:
+    """The response with these fields, in place of any of the same names."""
+    names = {name.lower() for name, _ in fields}
+    kept = [field for field in response.headers if field[0].lower() not in names]
+    return replace(response, headers=kept + fields)
+
+
+def cost_of_adapting(response: Response, max_bytes: int, *, echoes: bool) -> int:
     """The size of a request body that takes about as long to parse, for the `ParsingPool`."""
     if coding_of(response):
         return min(plain_size_bound(response), max_bytes)
-    return len(response.body) // _MERGE_SPEEDUP
+    return len(response.body) // (1 if echoes else _MERGE_SPEEDUP)
 
 
-def adapted(response: Response, decode: bool, merge: Mapping[str, Any], max_bytes: int) -> Response:
-    """What cannot be decoded within `max_bytes`, or is no JSON object, stays as it was stored."""
+def adapted(
+    response: Response,
+    decode: bool,
+    merge: Mapping[str, Any],
+    max_bytes: int,
+    echo: Iterable[tuple[str, str]] = (),
+) -> Response:
+    """What cannot be decoded within `max_bytes`, or is not JSON, stays as it was stored.
+
+    `echo` has paths, each with the JSON text to put there.
+    """
     plain = decoded(response, max_bytes)
     if plain is None:
         return response
     body = json_paths.with_members(plain, merge) if merge else plain
+    for path, text in echo:
+        body = json_paths.with_text_at(body, path.split("."), text.encode())
     if body == plain and not decode:
         return response
     stale = _CHECKSUMS | {b"content-encoding"}
@@ -84,11 +100,7 @@ def decoded(response: Response, max_bytes: int) -> bytes | None:
     coding = coding_of(response)
     if not coding:
         return response.body
-    if coding not in ("gzip", "x-gzip", "deflate"):
-        return None
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        body = inflater.decompress(response.body, max_bytes)
-    except zlib.error:
+        return compression.inflate(response.body, coding, max_bytes)
+    except Unreadable:
         return None
-    return body if inflater.eof and not inflater.unused_data else None

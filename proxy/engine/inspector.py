@@ -2,8 +2,22 @@
 response and adapting a replay. Each runs on the event loop if the body is small, and in the
 parsing pool if it is large."""
 
-from proxy.bodies import replays
-from proxy.bodies.fingerprint import ParsedBody, RecentBodies, examine, fingerprint, label_of
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from proxy.admission import QuotaKeys
+from proxy.bodies import compression, replays
+from proxy.bodies.fingerprint import (
+    MAX_INFLATED_BYTES,
+    ParsedBody,
+    RecentBodies,
+    examine,
+    fingerprint,
+    json_at,
+    label_of,
+    was_compared_by_bytes,
+)
 from proxy.bodies.pool import INLINE_BYTES, ParsingPool
 from proxy.core.decision import Step, Whose, decide
 from proxy.core.records import Record, RecordPolicy
@@ -11,10 +25,12 @@ from proxy.core.transitions import Event
 from proxy.engine.capacity import Reservation
 from proxy.engine.request import GuardedRequest
 from proxy.errors import Overloaded
-from proxy.messages import Body, Response
+from proxy.messages import Body, Request, Response
 from proxy.rules.classify import classify
 from proxy.rules.rule import Rule
 from proxy.store import Store
+
+_INFLATING_SPEEDUP = 20  # Inflating a byte takes less than a twentieth of the time to parse one.
 
 
 class BodyInspector:
@@ -32,13 +48,13 @@ class BodyInspector:
         self, body: Body, policy: RecordPolicy, wanted: tuple[str, ...], reservation: Reservation
     ) -> ParsedBody:
         """The body's digest, and the values of the `wanted` fields."""
-        size = len(body.content)
+        is_small = len(body.content) <= INLINE_BYTES and not body.content_encoding
         # A body that is only hashed takes less time than handing it to another process would.
-        if size <= INLINE_BYTES or not (wanted or policy.compare == "canonical"):
+        if is_small or not (wanted or policy.compare == "canonical"):
             return examine(body, policy, wanted)
         label = label_of(body, policy, wanted)
         if (parsed := self._recent.get(label)) is None:
-            self._pool.check_room(size, keys := reservation.quota_keys)
+            size = await self._admit(body, keys := reservation.quota_keys)
             parsed = await self._pool.run(size, keys, examine, body, policy, wanted)
             self._recent.keep(label, parsed)
         return parsed
@@ -73,20 +89,70 @@ class BodyInspector:
             return classify(rule, response, limit, is_whole=False)
 
     async def adapt(self, guarded: GuardedRequest, stored: Response) -> Response:
-        """A stored response as this caller can read it, with the route's `replay_merge`."""
-        decode = replays.needs_decoding(stored, guarded.request.accept_encoding)
-        limit, merge = self._max_response_bytes, guarded.rule.replay_merge
-        size, keys = replays.cost_of_adapting(stored, limit), guarded.reservation.quota_keys
+        """A stored response as this caller can read it, with `replay_merge` and `replay_echo`."""
+        rule, request, keys = guarded.rule, guarded.request, guarded.reservation.quota_keys
+        echo = []
+        if paths := tuple(each.name for each in rule.replay_echo if each.source == "body"):
+            size = await self._admit(request.body, keys)
+            echo = await self._pool.run(size, keys, json_at, request.body, paths)
+        decode = replays.needs_decoding(stored, request.accept_encoding)
+        limit, merge = self._max_response_bytes, rule.replay_merge
+        if decode or merge or echo:
+            size = replays.cost_of_adapting(stored, limit, echoes=bool(echo))
+            self._pool.check_room(size, keys)
+            work = replays.adapted
+            stored = await self._pool.run(size, keys, work, stored, decode, merge, limit, echo)
+        names = {each.name for each in rule.replay_echo if each.source == "header"}
+        fields = [
+            (name.encode(), value.encode(errors="surrogateescape"))
+            for name, value in request.headers.items()
+            if name.lower() in names
+        ]
+        return replays.with_headers(stored, fields)
+
+    async def _admit(self, body: Body, keys: QuotaKeys) -> int:
+        """The size that the pool should count for parsing this body. Raises Overloaded.
+
+        A compressed body counts as what it inflates to. Finding that out is a job for the pool too,
+        unless the body is small both before and after.
+        """
+        content, size = body.content, len(body.content)
+        if coding := compression.coding_in(body.content_encoding):
+            measure = compression.inflated_size
+            if size <= INLINE_BYTES and measure(content, coding, INLINE_BYTES) is not None:
+                return size
+            at_most = min(size * compression.MAX_RATIO, MAX_INFLATED_BYTES)
+            size = max(size, at_most // _INFLATING_SPEEDUP)
+            self._pool.check_room(size, keys)
+            plain = await self._pool.run(size, keys, measure, content, coding, MAX_INFLATED_BYTES)
+            size = size if plain is None else max(plain, len(content))
         self._pool.check_room(size, keys)
-        return await self._pool.run(size, keys, replays.adapted, stored, decode, merge, limit)
+        return size
 
     async def _is_same_request(self, guarded: GuardedRequest, record: Record) -> bool | None:
         """Compared by the record's own policy, whatever the rule says now. None if unreadable."""
         now, then, request = guarded.rule.policy, record.policy, guarded.request
         if then is None:
             return None
-        digest = guarded.fingerprint
-        if now.compare != then.compare or now.ignore != then.ignore:
-            parsed = await self.parse(request.body, then, (), guarded.reservation)
-            digest = fingerprint(request.method, request.path, request.query, parsed.digest)
-        return self._store.records.has_fingerprint(record, digest)
+        has_fingerprint = self._store.records.has_fingerprint
+        is_same_policy = now.compare == then.compare and now.ignore == then.ignore
+        if is_same_policy and (found := has_fingerprint(record, guarded.fingerprint)) is not False:
+            return found
+        parsed = await self.parse(request.body, then, (), guarded.reservation)
+        for digest in _fingerprints_of(request, then, parsed.digest):
+            if (found := has_fingerprint(record, digest)) is not False:
+                return found
+        return False
+
+
+def _fingerprints_of(request: Request, policy: RecordPolicy, body_digest: bytes) -> Iterator[bytes]:
+    """Every fingerprint that a record of this request can have under this policy.
+
+    A record has the path as it was first sent, with or without a trailing slash. If an earlier
+    release made it, it has the whole query, and perhaps the digest of the body's bytes.
+    """
+    bare, body_digests = request.path.removesuffix("/"), [body_digest]
+    if policy.compare == "canonical" and was_compared_by_bytes(request.body):
+        body_digests.append(examine(request.body, replace(policy, compare="bytes")).digest)
+    for path, digest, ignore in product((bare, f"{bare}/"), body_digests, {policy.ignore, ()}):
+        yield fingerprint(request.method, path, request.query, digest, ignore)

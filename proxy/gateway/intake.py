@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aiohttp import EMPTY_PAYLOAD
 
-from proxy.bodies.fingerprint import fingerprint
+from proxy.bodies.fingerprint import ParsedBody, fingerprint
 from proxy.config.settings import Settings
 from proxy.engine.capacity import Reservation
 from proxy.engine.inspector import BodyInspector
@@ -25,7 +25,7 @@ from proxy.messages import Body, Request
 from proxy.rules import identity, keys
 from proxy.rules.accounts import request_digest
 from proxy.rules.identity import FoundKey, Identity, NotGuarded
-from proxy.rules.remembered import remembered, upstream_mark
+from proxy.rules.remembered import as_sent, remembered, upstream_mark
 from proxy.rules.route_tables import Route
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
@@ -56,7 +56,7 @@ class Keys(NamedTuple):
     sources: Sources
     found: list[FoundKey]  # never empty; the rule's own comes first, unless there is a `refusal`
     refusal: Problem | NotGuarded | None  # what the rule's own scheme makes of the request
-    body_digest: bytes = b""
+    body: ParsedBody = ParsedBody(b"", {})
 
 
 class Intake:
@@ -116,9 +116,9 @@ class Intake:
                 raise
             # It may be the retry of a request that an earlier scheme accepted.
             parsed = await parse(request.body, rule.policy, (), reservation)
-            return Keys(route, sources, others, refusal, parsed.digest)
+            return Keys(route, sources, others, refusal, parsed)
         own = FoundKey(rule.key_scheme, rule.scheme_mark, key, sources)
-        return Keys(route, sources, [own, *others], None, parsed.digest)
+        return Keys(route, sources, [own, *others], None, parsed)
 
     async def identify(
         self,
@@ -131,13 +131,16 @@ class Intake:
         rule = its_keys.route.rule
         caller, its_keys = await self._identify_caller(incoming, its_keys, trace)
         method, path, query, *_ = request
-        digest = fingerprint(method, path, query, its_keys.body_digest)
-        values = remembered(rule, its_keys.sources) if rule.remember else {}
+        body = its_keys.body
+        digest = fingerprint(method, path, query, body.digest, rule.ignore)
+        values = {}
+        if rule.remember:
+            values = remembered(rule, as_sent(its_keys.sources, rule.path, path, body.as_sent))
         request_digests = {}
         if rule.credentials_change and rule.compare != "none":
             same = digest
             if path.endswith("/"):  # A trailing slash does not make it another request.
-                same = fingerprint(method, path[:-1], query, its_keys.body_digest)
+                same = fingerprint(method, path[:-1], query, body.digest, rule.ignore)
             for each in its_keys.found:
                 if found := request_digest(each, same):
                     request_digests[each.mark] = found

@@ -18,16 +18,17 @@ _READ_DIFFERENTLY = re.compile(r"[%;#\\]|/\.")
 _ANY_SLASH = re.compile(r"/|\\|%2f|%5c", re.IGNORECASE)
 
 
-def readings(path: str) -> list[list[str]]:
+def readings(path: str, cuts: Sequence[str] = ("raw", "decoded", "")) -> list[list[str]]:
     """The segments that a backend might see in a path, the most usual reading first.
 
     Servers disagree on whether `%2F` divides, whether `;` starts parameters, whether `#` ends the
     path and whether dot segments are resolved, so a path with any of these is read in each way.
+    `cuts` says whether parameters are cut off before decoding, after it, or not at all.
     """
     if not _READ_DIFFERENTLY.search(path):
         return [[segment for segment in path.split("/") if segment]]
-    found = readings(path.partition("#")[0]) if "#" in path else []
-    for pieces, cut in product((path.split("/"), _ANY_SLASH.split(path)), ("raw", "decoded", "")):
+    found = readings(path.partition("#")[0], cuts) if "#" in path else []
+    for pieces, cut in product((path.split("/"), _ANY_SLASH.split(path)), cuts):
         segments = [_decode(piece, cut) for piece in pieces]
         present = [segment for segment in segments if segment]
         for reading in (_resolve_dots(present), _resolve_dots(segments), present):
@@ -193,6 +194,16 @@ class PathPattern:
         for at, pattern in self.mixed:
             values.update(zip(self._names_at(at), pattern.values(segments[at]), strict=False))
         return values
+
+    def segments_as_sent(self, path: str) -> list[str] | None:
+        """The segments of a path that matches, with any `;` or `#` left in the names' values."""
+        for segments in readings(path.replace("#", "%23"), cuts=[""]):
+            for at, texts in enumerate(self._texts()[: len(segments)]):
+                if not _share_a_segment((segments[at].casefold(),), texts):
+                    segments[at] = re.split("[;#]", segments[at])[0]
+            if self.matches([each.casefold() for each in segments]):
+                return segments
+        return None
 
     def covers(self, other: "PathPattern") -> bool:
         """Whether every path that matches `other` matches this pattern too."""

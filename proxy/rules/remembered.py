@@ -5,15 +5,16 @@ same way as the payment reached it.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
 from pydantic import BaseModel, ValidationError
 
 from proxy.rules.keys import NOT_UTF8
+from proxy.rules.paths import PathPattern
 from proxy.rules.rule import Rule
-from proxy.rules.selectors import Sources
+from proxy.rules.selectors import WHOLE_PATH, Sources
 
 MAX_REMEMBERED_LENGTH = 1024  # Arbitrary, and far above any order number.
 
@@ -46,6 +47,20 @@ def read_origin(stored: str) -> Origin | None:
         return Origin.model_validate_json(stored)
     except ValidationError:
         return None
+
+
+def as_sent(
+    sources: Sources, pattern: PathPattern, path: str, fields: Mapping[str, Sequence[str]] | None
+) -> Sources:
+    """The sources with each value as the caller spelled it, which is how the backend knows it.
+
+    For the ids of records, `A7;2` in a path is `A7`, and the number `2024.10` is `2024.1`. A probe
+    that asked by those would find nothing, and the payment would be made again.
+    """
+    values = {}
+    if (segments := pattern.segments_as_sent(path)) is not None:
+        values = pattern.values(segments) | {WHOLE_PATH.name: "/" + "/".join(segments)}
+    return sources._replace(path=values, body={**sources.body, **(fields or {})})
 
 
 def remembered(rule: Rule, sources: Sources) -> dict[str, str]:

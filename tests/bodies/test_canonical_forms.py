@@ -100,9 +100,10 @@ def test_ignored_fields_alone_are_left_out():
     assert of("a=1&meta[sent_at]=1", FORM) == of("a=1&meta.sent_at=2", FORM) != of("a=2", FORM)
 
 
-def test_a_compressed_body_is_compared_by_its_bytes():
+def test_a_compressed_body_is_compared_by_its_bytes_if_the_route_says_so():
     one, other = (gzip.compress(b"{}", mtime=time) for time in (1, 2))
-    assert digest(one, encoding="gzip") != digest(other, encoding="gzip")
+    assert digest(one, encoding="gzip") == digest(other, encoding="gzip")
+    assert len({digest(each, encoding="gzip", compare="bytes") for each in (one, other)}) == 2
 
 
 pairs = st.lists(st.tuples(confusable | st.text(max_size=3), confusable), min_size=1, max_size=4)

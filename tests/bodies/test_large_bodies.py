@@ -150,7 +150,7 @@ def test_bodies_of_real_size_have_the_digest_of_the_reference():
     paths = ("list.6999.fee", "items.é1b00.amount", "a")
     for body in (Body(content, JSON), Body(b"a=" + content.replace(b" ", b"&"), FORM)):
         rule = terms(ignore=paths)
-        assert examine(body, rule, paths) == reference_digests.examine(body, rule, paths)
+        assert examine(body, rule, paths)[:3] == reference_digests.examine(body, rule, paths)
 
 
 @pytest.mark.parametrize(
