@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import report
+from proxy.bodies import canonical_xml
 from proxy.bodies.fingerprint import examine
 from proxy.bodies.pool import INLINE_BYTES, timed
 from proxy.core.records import RecordPolicy
@@ -19,6 +20,7 @@ from tests.http.support import MIB, memory
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=b"
+XML = "text/xml"
 SIZES = {
     f"{INLINE_BYTES // 1024} KiB": INLINE_BYTES,
     "100 KB": 100_000,
@@ -28,6 +30,7 @@ SIZES = {
 
 WIDE = "😀".encode()  # one such character makes Python keep four bytes for each
 ITEM = b'{"sku":"item-%d","name":"A thing to buy","quantity":2,"price":19.99,"taxed":true},'
+LINE = b'<line sku="item-%d"><name>A thing to buy</name><price>19.99</price></line>'
 PART = b'--b\r\nContent-Disposition: form-data; name="file%d"\r\n\r\n'
 
 
@@ -56,6 +59,11 @@ def names(size):
     return b"&".join(map(bytes, itertools.islice(spellings, size // 4)))
 
 
+def xml(size, *pieces):
+    """Larger XML is only hashed, so the largest that is parsed stands in for it."""
+    return repeated(min(size, canonical_xml.MAX_BYTES), *pieces)
+
+
 SHAPES = {
     "JSON, order lines": (JSON, lambda size: repeated(size, b"[", ITEM, b"0]")),
     "JSON, one string": (JSON, lambda size: b'"%b"' % (b"x" * (size - 2))),
@@ -78,6 +86,9 @@ SHAPES = {
     "Form, one value to unescape": (FORM, lambda size: b"a=" + WIDE + b"%\xff" * (size // 2 - 3)),
     "Multipart, many parts": (MULTIPART, parts),
     "Multipart, long headers": (MULTIPART, long_headers),
+    "XML, order lines": (XML, lambda size: xml(size, b"<a>", LINE, b"</a>")),
+    "XML, empty elements": (XML, lambda size: xml(size, b"<a>", b"<b/>", b"</a>")),
+    "XML, attributes": (XML, lambda size: xml(size, b"<a", b' b%x=""', b"/>")),
     "Other bytes": ("application/octet-stream", os.urandom),
 }
 

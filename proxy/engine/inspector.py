@@ -99,6 +99,7 @@ class BodyInspector:
         limit, merge = self._max_response_bytes, rule.replay_merge
         if decode or merge or echo:
             size = replays.cost_of_adapting(stored, limit, echoes=bool(echo))
+            size += sum(len(text) for _, text in echo)
             self._pool.check_room(size, keys)
             work = replays.adapted
             stored = await self._pool.run(size, keys, work, stored, decode, merge, limit, echo)

@@ -117,6 +117,11 @@ class Intake:
             # It may be the retry of a request that an earlier scheme accepted.
             parsed = await parse(request.body, rule.policy, (), reservation)
             return Keys(route, sources, others, refusal, parsed)
+        if parsed.as_sent or any(each.source == "path" for each in rule.key):
+            # A probe that asks by `{key}` must also ask by the spelling that the backend got.
+            sent = as_sent(sources, rule.path, request.path, parsed.as_sent)
+            spellings = {*key.spellings, *keys.offered_keys(rule.key_scheme, sent)} - {key.text}
+            key = key._replace(spellings=tuple(sorted(spellings)))
         own = FoundKey(rule.key_scheme, rule.scheme_mark, key, sources)
         return Keys(route, sources, [own, *others], None, parsed)
 

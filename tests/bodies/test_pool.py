@@ -1,6 +1,7 @@
 """Large bodies take turns: the loop, other tenants and old work go on."""
 
 import asyncio
+import gzip
 import json
 import os
 import signal
@@ -151,6 +152,25 @@ async def test_a_full_lane_sheds_new_work_but_not_retries_answers_or_other_tenan
     )
     assert isinstance(burst[-1], Overloaded) and isinstance(noisy, Overloaded)
     assert (quiet, retry, event) == (None, first, Event.NO_EFFECT)
+
+
+async def test_a_small_compressed_body_counts_as_what_it_inflates_to(pool, inspector, tmp_path):
+    def packed(size):
+        return Body(gzip.compress(b"[]".ljust(size)), JSON, "gzip")
+
+    def parse(size):
+        return inspector.parse(packed(size), terms(), (), reservation_of(NOISY))
+
+    assert len(packed(2 * MB).content) < 8 * KB
+    jobs = await flood(pool, 2 * MB, wait_for, tmp_path / "go")
+    try:
+        with pytest.raises(Overloaded):
+            await parse(2 * MB)
+        assert await parse(KB) == await parse(40 * KB) == examine(Body(b"[]", JSON), terms())
+    finally:
+        (tmp_path / "go").touch()
+    await asyncio.gather(*jobs)
+    assert await parse(2 * MB) == await parse(KB)
 
 
 async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(inspector, tmp_path):

@@ -143,3 +143,27 @@ def test_the_recipes_spelled_out():
 def test_where_json_starts_to_be_compared_by_its_bytes(within, past):
     assert digest(within) == digest(within + " ")
     assert digest(past) == digest(past, compare="bytes") != digest(past + " ")
+
+
+def test_the_digest_of_xml():
+    namespace = sha256(b"urn:pay").hexdigest()
+    parts = ["<", namespace, "Pay", "@", "", "a", "é", "", "@", "", "b", "p:Card", namespace]
+    parts += ["<", "", "Sum", "'", " 1<", "", ">", "?", "do", "it", ">", ""]
+    expected = sha256(b"xml:" + sha256("\0".join(parts).encode()).digest()).digest()
+    document = (
+        "<p:Pay xmlns:p='urn:pay' b='p:Card' a='é'> <Sum> 1&lt;</Sum><N>1</N><?do it?></p:Pay>"
+    )
+    assert digest(document, "text/xml", ignore=["Pay.N"]) == expected
+
+
+def test_the_digests_of_a_jwt_and_of_compressed_bodies():
+    token = "eyJhbGciOiJub25lIn0.eyJhIjoxLjUwfQ.c2ln"
+    assert digest(token, "application/jwt") == sha256(b'jwt:{"a":15e-1,}').digest()
+    packed = bytes.fromhex("789cabae0500017500f9")
+    assert digest(packed, JSON, "deflate") == sha256(b"json:{}").digest()
+    assert digest(packed, "image/png", "deflate") == sha256(b"bytes:{}").digest()
+
+
+def test_an_ignored_query_parameter_is_as_if_it_had_not_been_sent():
+    expected = sha256(b"request4:POST4:/pay6:1:x1:1").digest()
+    assert fingerprint("POST", "/pay", "n=2&x=1", b"", ("query:n", "x")) == expected

@@ -6,14 +6,24 @@ A target takes one input, whose parts are divided by NUL. SEEDS has examples.
 import asyncio
 import json
 import re
+import zlib
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from itertools import product
 from urllib.parse import parse_qsl, quote, unquote
+from xml.etree import ElementTree
 
 from multidict import CIMultiDict
 
-from proxy.bodies import canonical_json, fingerprint, forms, json_paths, replays
+from proxy.bodies import (
+    canonical_json,
+    canonical_xml,
+    compression,
+    fingerprint,
+    forms,
+    json_paths,
+    replays,
+)
 from proxy.core.records import RecordPolicy
 from proxy.doubts.probes import queries, readings
 from proxy.errors import Problem, ResponseLost, SetupError
@@ -87,6 +97,42 @@ def body(data):
             assert fingerprint.examine(sent, terms).digest == examined.digest
 
 
+def compressed(data):
+    """Any bytes inflate within the bound or are refused, and compressing changes no digest."""
+    for coding in ("gzip", "deflate"):
+        assert (compression.inflated_size(data, coding, 1000) or 0) <= 1000
+    terms, label = RecordPolicy("canonical", (), 1, 1, "hold"), "application/json"
+    expected = fingerprint.examine(fingerprint.Body(data, label), terms, ("a",))
+    for coding, wbits in (("gzip", 31), ("deflate", 15), ("deflate", -15)):
+        packed = fingerprint.Body(zlib.compress(data, wbits=wbits), label, coding)
+        assert fingerprint.examine(packed, terms, ("a",)) == expected
+
+
+def xml(data):
+    """Where the standard library's canonical form is the same, so is the digest."""
+    with suppress(forms.Unreadable, ElementTree.ParseError):
+        digest, _ = canonical_xml.read(data, None, (), ())
+        assert b"<!DOCTYPE" not in data[:9]
+        # That form drops a namespace that only a value uses, and misplaces some declarations.
+        if "xmlns" not in data.replace(b"\0", b"").decode("latin-1") and b"?" not in data:
+            again = ElementTree.canonicalize(data).encode()
+            assert canonical_xml.read(again, None, (), ())[0] == digest
+
+
+def echo(data):
+    """What is copied into a response leaves it JSON, and can be read back with the same meaning."""
+    path, request, stored = _parts(data, 3)
+    path, label = path.decode(errors="replace")[:100], "application/json"
+    for _, text in fingerprint.json_at(fingerprint.Body(request, label), (path,)):
+        names = path.split(".")
+        assert _meaning(text) == json_paths.member(_meaning(request.decode("utf-8-sig")), names)
+        assert json_paths.member(
+            _meaning(json_paths.with_text_at(b"{}", names, text.encode())), names
+        ) == _meaning(text)
+        after = json_paths.with_text_at(stored, names, text.encode())
+        assert after == stored or json_paths.valid_text(after)
+
+
 def path(data):
     written, sent = _parts(data, 2)
     readings = paths.readings(_text(sent))
@@ -96,6 +142,8 @@ def path(data):
     except ValueError as error:
         assert str(error).startswith("expected")
         return
+    if (segments := pattern.segments_as_sent(_text(sent))) is not None:
+        assert pattern.values(segments).keys() == dict(pattern.names).keys()
     assert pattern.covers(pattern) and pattern.overlaps(pattern)
     own = "/".join(quote(each, "", errors="surrogateescape") for each in pattern.filled("x"))
     folded = ([segment.casefold() for segment in each] for each in paths.readings(f"/{own}"))
@@ -239,7 +287,12 @@ SEEDS = {
         b"application/json\0a.0\0" + _JSON,
         b"application/x-www-form-urlencoded\0a.b\0a[b]=1&c=%ff",
         b'multipart/form-data; boundary="b"\0a\0' + _PART,
+        b"text/xml; charset=utf-8\0a.b\0<p:a xmlns:p='u' p:c='p:d'> <b>1</b><?e f?></p:a>",
+        b"application/jwt\0a\0eyJhbGciOiJub25lIn0.eyJhIjoxLjUwfQ.c2ln",
     ],
+    compressed: [_JSON, zlib.compress(_JSON), zlib.compress(_JSON, wbits=31)],
+    xml: [b"<a c='&#49;' b=''> <b>&lt;<![CDATA[&]]></b><!-- c --><c/>d</a>", b"<!DOCTYPE a><a/>"],
+    echo: [b"a.0\0%b\0%b" % (_JSON, _JSON), b'key\0%b\0{"key":1,"key":2}' % _JSON],
     path: [b"/Pay/{id}/*/%C3%A9/**\0//pay/./1;a=b/..%2Fx\\y#z"],
     key: [
         b'header:key\0"a\\"b"',

@@ -141,3 +141,22 @@ def test_headers_ignore_letter_case_and_cookies_do_not():
 @given(st.text(min_size=1, max_size=8))
 def test_a_quoted_key_is_the_key_itself(key):
     assert unquoted('"' + key.replace("\\", "\\\\").replace('"', '\\"') + '"') == key
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path", "expected"),
+    [
+        ("/orders/{id}/pay", "/orders/A7;2/pay", "A7;2"),
+        ("/orders/{id}/pay", "/Orders;v=1/A7%3B2/pay;v=1", "A7;2"),
+        ("/orders/{id}/pay", "//orders/x/../A7#2/pay/", "A7#2"),
+        ("/orders/{id}/pay", "/orders%2FA7;2%2Fpay", "A7;2"),
+        ("/orders/{id}/**", "/orders/a%2Fb%2523/c", "a/b%23"),
+        ("/orders/{id}:capture", "/orders/A7;2:capture", "A7;2"),
+        ("/orders/{id}:capture", "/orders/A7:capture;v=1", "A7"),
+        ("/orders/{id}/pay", "/orders/;x/A7;2/pay", None),
+    ],
+)
+def test_a_value_in_a_path_as_it_was_sent(pattern, path, expected):
+    pattern = PathPattern.parse(pattern)
+    segments = pattern.segments_as_sent(path)
+    assert (segments and pattern.values(segments)["id"]) == expected
