@@ -25,20 +25,33 @@ def parse():
     add("--rate", type=int, default=500, help="payments a second, at most; default: %(default)s")
     add("--burst", type=int, default=16, help="payments that start together; default: %(default)s")
     add("--citus", action="store_true", help="on a Citus cluster, with its own faults")
-    add("--wrong-probe", action="store_true", help="a probe whose path finds no payment at all")
-    add("--no-probes", action="store_true", help="leave doubt unsettled, and report its share")
-    add("--unprotected", action="store_true", help="the control: plain forwarding, which must fail")
+    add("--lossy", action="store_true", help="only failovers and restores that lose commits")
+    add("--no-uuids", action="store_true", help="every key is like order-17, not one in five")
+    add("--release-2", action="store_true", help="a control: every proxy is release 2, and stays")
     add("--keep-logs", action="store_true", help="also when there is no violation")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--wrong-probe", action="store_true", help="a probe whose path finds no payment at all")
+    add("--unfiltered-probe", action="store_true", help="a probe that always finds some payment")
+    add("--no-probes", action="store_true", help="leave doubt unsettled, and report its share")
+    add("--unprotected", action="store_true", help="a control: plain forwarding, which must fail")
     options = parser.parse_args()
     if min(options.payments, options.faults, options.workers, options.rate, options.burst) < 1:
         parser.error("--payments, --faults, --workers, --rate and --burst must be at least 1")
     if options.payments < options.faults * _MIN_PAYMENTS_PER_FAULT:
         parser.error(f"each fault needs {_MIN_PAYMENTS_PER_FAULT} payments to hit: lower --faults")
+    if options.citus and options.lossy:
+        parser.error("--lossy runs on plain Postgres: leave out --citus")
     if options.citus and not citus.is_installed():
         parser.error(citus.MISSING)
     options.probes = not (options.no_probes or options.unprotected)
-    options.settles = options.probes and not options.wrong_probe
-    options.release_2 = None if options.unprotected else _release_2()
+    options.has_bad_probe = options.wrong_probe or options.unfiltered_probe
+    options.settles = options.probes and not options.has_bad_probe
+    # Release 2 neither puts lost claims back nor asks about a decoy. One proxy of it would fail
+    # those two modes, so there it runs only as their control.
+    is_mixed = not (options.unprotected or options.lossy or options.unfiltered_probe)
+    options.release_2_command = _release_2() if is_mixed or options.release_2 else None
+    if options.release_2 and not options.release_2_command:
+        parser.error("--release-2 needs the git history")
     return options
 
 

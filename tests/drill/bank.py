@@ -21,7 +21,8 @@ class Bank(Listener):
         self.in_flight = Counter()  # by the proxy that the caller chose
         self.mishaps = deque()  # the methods that the next payments meet in place of `pay`
         self._random = random.Random(f"bank {seed}")
-        self._charges = 0
+        self.charges = 0
+        self._latest_receipt = None
         self.slowest_charge_s = 0.0  # since its caller sent it
 
     async def pay(self, exchange):
@@ -52,13 +53,14 @@ class Bank(Listener):
         await self.pay(exchange)
 
     def _charge(self, exchange):
-        self._charges += 1
+        self.charges += 1
         took_s = time.monotonic() - float(exchange.header("X-Sent-At"))
         self.slowest_charge_s = max(self.slowest_charge_s, took_s)
         key = exchange.json["reference"]
         payer = exchange.header("Authorization")
-        receipt = json.dumps({"charge": self._charges, "reference": key, "by": payer}).encode()
+        receipt = json.dumps({"charge": self.charges, "reference": key, "by": payer}).encode()
         self.ledger[key].append(receipt)
+        self._latest_receipt = receipt
         return receipt
 
     async def _work(self):
@@ -81,7 +83,10 @@ class Bank(Listener):
                 self.in_flight[via] -= 1
 
     def _tell_status(self, exchange):
-        if receipts := self.ledger.get(exchange.path.removeprefix("/status/")):
+        """A key that was never charged, such as a probe's decoy, is not found under /status/."""
+        if exchange.path.startswith("/unfiltered/") and self._latest_receipt:
+            exchange.answer(200, self._latest_receipt, JSON)
+        elif receipts := self.ledger.get(exchange.path.removeprefix("/status/")):
             exchange.answer(200, receipts[0], JSON)
         else:
             exchange.answer(404)

@@ -11,9 +11,10 @@ from tests.drill.timing import CALLER_TIMEOUT_S, PATIENCE_S
 from tests.rig import Connection
 
 HABITS = {"retries": 75, "walks away": 15, "clicks twice": 7, "hangs up": 3}
-# With a UUID key. Told `caller_changed`, these send their other token.
+# These have two tokens of one account. Told `caller_changed`, they send the other one.
 TOKEN_HABITS = {"refreshes its token": 10, "races two tokens": 5}
-_PLAIN_KEYS = 0.2  # the share of keys that are not UUIDs
+_PLAIN_KEYS = 0.2  # the share of keys that are not UUIDs, unless all are
+_UUID_VERSIONS = (4, 4, 4, 1)  # the proxy checks more of the caller if a UUID is not a random one
 _SHOPS = 4
 _REFRESHED = "-refreshed"
 _HANGS_UP_AFTER_S = 0.05
@@ -36,20 +37,27 @@ class Payment:
     tokens: tuple[str, ...] = ("",)
     answers: list[Answer] = field(default_factory=list)
 
+    @property
+    def needs_account_check(self):
+        """Only the account shows that its two tokens make one payment. Release 2 cannot tell."""
+        return len(self.tokens) > 1 and self.key.startswith("order-")
+
 
 class Callers:
-    def __init__(self, ports, seed, *, probes):
+    def __init__(self, proxies, seed, *, probes, no_uuids):
         self.payments = []
-        self._ports, self._probes = ports, probes
-        self._idle = [[] for _ in ports]
+        self._proxies, self._probes, self._no_uuids = proxies, probes, no_uuids
+        self._idle = [[] for _ in proxies]
         self._habits = random.Random(f"habits {seed}")
         self._random = random.Random(f"callers {seed}")
 
     def new_payment(self):
         chance, number = self._habits, len(self.payments) + 1
-        is_plain = chance.random() < _PLAIN_KEYS
-        key = f"order-{number}" if is_plain else str(uuid.UUID(int=chance.getrandbits(128)))
-        habits = HABITS if is_plain else HABITS | TOKEN_HABITS
+        is_plain = chance.random() < _PLAIN_KEYS or self._no_uuids
+        unique = uuid.UUID(int=chance.getrandbits(128), version=chance.choice(_UUID_VERSIONS))
+        key = f"order-{number}" if is_plain else str(unique)
+        keeps_its_token = is_plain and all(proxy.is_release_2 for proxy in self._proxies)
+        habits = HABITS if keeps_its_token else HABITS | TOKEN_HABITS
         [habit] = chance.choices(list(habits), list(habits.values()))
         token = f"Bearer shop-{number % _SHOPS}"
         tokens = (token, token + _REFRESHED) if habit in TOKEN_HABITS else (token,)
@@ -69,7 +77,7 @@ class Callers:
 
     async def stampede(self, via, count):
         """The latest payments, all retried at once at one proxy."""
-        latest = self.payments[-count:]
+        latest = [each for each in self.payments[-count:] if via in self._proxies_for(each)]
         await asyncio.gather(
             *(self._ask(each, via=via) for each in latest * (count // len(latest)))
         )
@@ -84,6 +92,13 @@ class Callers:
             while idle:
                 idle.pop().writer.close()
 
+    def _proxies_for(self, payment):
+        return [
+            number
+            for number, proxy in enumerate(self._proxies)
+            if not (proxy.is_release_2 and payment.needs_account_check)
+        ]
+
     async def _insist(self, payment, wanted, turn=0):
         give_up, pause_s, doubts = time.monotonic() + PATIENCE_S, 0.1, 0
         while (outcome := await self._ask(payment, turn)) not in wanted:
@@ -95,7 +110,7 @@ class Callers:
             pause_s = min(pause_s * 2, 2)
 
     async def _ask(self, payment, turn=0, *, timeout_s=CALLER_TIMEOUT_S, via=None):
-        via = self._random.randrange(len(self._ports)) if via is None else via
+        via = self._random.choice(self._proxies_for(payment)) if via is None else via
         token = payment.tokens[turn % len(payment.tokens)]
         try:
             reply = await self._post(via, payment.key, token, timeout_s)
@@ -133,4 +148,4 @@ class Callers:
             if not (connection.reader.at_eof() or connection.writer.is_closing()):
                 return connection
             connection.writer.close()
-        return await Connection(self._ports[via]).__aenter__()
+        return await Connection(self._proxies[via].port).__aenter__()

@@ -1,9 +1,11 @@
 """The order of events: payments among faults, a wait for calm, and then every key once more."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from tests.drill import doubts, faults, judge
 from tests.drill.stage import RELEASE_2, set_up
@@ -13,6 +15,7 @@ _MAX_OPEN_PAYMENTS = 1000  # so that an outage slows the callers down, as it wou
 _HARMLESS_LAG_S = 0.005
 _ASKING_AGAIN_AT_ONCE = 200
 _PROGRESS_EVERY_S = 5
+_LOAD_AFTER_A_LAG_S = 1.0
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Result:
     announced: int
     scheme_changes: int
     served_by_release_2: int
+    losses_noticed: int
     violations: dict
     complaints: list[str]  # whatever else fails the drill
     logs: list[str]
@@ -53,8 +57,13 @@ class Drill:
     def __init__(self, stage, options):
         self.stage, self.options = stage, options
         self.callers = stage.callers
-        kinds = faults.kinds_for(citus=options.citus, unprotected=options.unprotected)
-        self.faults = faults.plan(options.faults, options.seed, kinds)
+        if options.lossy:
+            self.faults = faults.plan_losses(options.faults, options.seed)
+        else:
+            kinds = faults.kinds_for(
+                citus=options.citus, unprotected=options.unprotected, release_2=options.release_2
+            )
+            self.faults = faults.plan(options.faults, options.seed, kinds)
         self.complaints = []
         self.phase = "paying"
         self._room = asyncio.Semaphore(_MAX_OPEN_PAYMENTS)
@@ -65,11 +74,12 @@ class Drill:
             await doubts.start_timing(self.stage.postgres.url)
         progress = asyncio.create_task(self._show_progress())
         try:
-            await self._pay_among_faults()
+            await (self._pay_among_losses() if self.options.lossy else self._pay_among_faults())
             await self._wait_for_calm()
             if not self.options.unprotected:  # there, it would only charge everyone again
                 await self._ask_again()
-                await self._wait_for_events()
+                if not self.options.lossy:  # where queued events are lost with the other commits
+                    await self._wait_for_events()
         finally:
             progress.cancel()
         return await self._result()
@@ -86,13 +96,35 @@ class Drill:
                 await self._start_payments(tasks, (number + 1) / len(self.faults))
             await self._start_payments(tasks, 1)
 
-    async def _start_payments(self, tasks, up_to_share):
+    async def _pay_among_losses(self):
+        """Each share of the payments starts with its fault's lag, and is paced to outlast it."""
+
+        async def strike_and_prepare(fault, following):
+            await self._strike(fault)
+            await prepare(following)
+
+        async def prepare(fault):
+            """The next copy is made while the load goes on, mostly during the proxies' pause."""
+            if fault:
+                await self.stage.postgres.prepare(backup=fault.kind is faults.RESTORE)
+            await asyncio.gather(*(node.proxy.ready() for node in self.stage.nodes))
+
+        count = len(self.faults)
+        await prepare(self.faults[0])
+        async with asyncio.TaskGroup() as tasks:
+            for number, (fault, following) in enumerate(zip_longest(self.faults, self.faults[1:])):
+                strike = tasks.create_task(strike_and_prepare(fault, following))
+                rate = self.options.payments / count / (fault.seconds + _LOAD_AFTER_A_LAG_S)
+                await self._start_payments(tasks, (number + 1) / count, max_rate=rate)
+                await strike
+
+    async def _start_payments(self, tasks, up_to_share, max_rate=math.inf):
         while (started := len(self.callers.payments)) < self.options.payments * up_to_share:
             await self._room.acquire()
             paying = tasks.create_task(self.callers.pay(self.callers.new_payment()))
             paying.add_done_callback(lambda _: self._room.release())
             if started % self.options.burst == 0:
-                await _rest(self.options.burst / self.options.rate)
+                await _rest(self.options.burst / min(self.options.rate, max_rate))
 
     async def _strike(self, fault):
         self._check_that_proxies_live(fault.target)
@@ -148,8 +180,16 @@ class Drill:
             self.complaints.append(f"{late} successes came after their key was released")
         if self.options.wrong_probe and seen.audited["release"]:
             self.complaints.append("a probe that finds nothing freed a key")
+        if self.options.unfiltered_probe:
+            if settled := seen.audited["complete"] + seen.audited["release"]:
+                self.complaints.append(f"a probe that ignores its filter settled {settled} doubts")
+            elif not seen.open:
+                self.complaints.append("no doubt was left for the probe to get wrong")
+        losses_noticed = await self._losses_noticed()
+        if self.options.lossy != bool(losses_noticed):
+            self.complaints.append(f"the proxies reported {losses_noticed} losses of commits")
         served_by_release_2 = self._served_by_release_2()
-        if self.options.release_2 and not served_by_release_2:
+        if self.options.release_2_command and not served_by_release_2:
             self.complaints.append("release 2 served no payment")
         violations = judge.violations(
             payments,
@@ -175,11 +215,16 @@ class Drill:
             announced,
             sum(node.scheme_changes for node in self.stage.nodes),
             served_by_release_2,
+            losses_noticed,
             violations,
             self.complaints,
             logs,
             seconds,
         )
+
+    async def _losses_noticed(self):
+        name = "idempotency_history_losses_total"
+        return int(sum([await node.proxy.metric(name) for node in self.stage.nodes]))
 
     def _served_by_release_2(self):
         """How many payments it forwarded and answered with their receipt."""
@@ -193,7 +238,9 @@ class Drill:
 
     def _explains(self, error):
         """A reload or a control may meet a cut link. What else a fault explains is a warning."""
-        if self.options.wrong_probe and "failed its control" in error["event"]:
+        if self.options.has_bad_probe and "failed its control" in error["event"]:
+            return True
+        if self.options.lossy and "lost" in error["event"]:
             return True
         return any(text in error.get("cause", "") for text in ("trying again", "not be asked"))
 

@@ -18,6 +18,7 @@ from tests.drill.bank import Bank
 from tests.drill.stage import KEY_SCHEMES, PROXIES, RELEASE_2
 from tests.drill.timing import (
     LONGEST_FAULT_S,
+    LONGEST_LAG_S,
     PATIENCE_S,
     SHORTEST_FAULT_S,
     STEP_BACK_S,
@@ -29,6 +30,7 @@ from tests.rig import eventually
 _CLAIM, _COMPLETION = b"/payments", b'{"charge"'
 _MISHAPS_AT_ONCE = 5
 _STAMPEDE = 800
+_RESTORE_EVERY = 11  # lossy faults; a restore is slower than a failover
 _SLOW_PIECE_S = 0.2  # each way, so a statement takes a little under half of its time limit
 
 
@@ -173,6 +175,19 @@ async def delay_a_claim(stage, fault):
     return 1
 
 
+async def lose_commits(stage, fault):
+    """It hits the payments that were charged in the gap. Some others there are doubts or freed."""
+    bank = stage.bank
+    await stage.postgres.start_lagging()
+    before = bank.charges
+    bank.mishaps.extend([Bank.reset_after_charging, Bank.reset_before_charging, Bank.refuse] * 2)
+    await asyncio.sleep(fault.seconds)
+    await eventually(lambda: bank.charges > before, PATIENCE_S)
+    hit = bank.charges - before
+    await stage.postgres.replace_primary()
+    return hit
+
+
 class Kind(NamedTuple):
     name: str
     weight: int
@@ -232,7 +247,9 @@ _ON_CITUS = (
     Kind("worker added, and given a shard", 2, "database", on_the_database("add_worker")),
     Kind("shard moved", 8, "database", on_the_database("move_shard")),
 )
-ALL_KINDS = (*_ANYWHERE, *_ON_POSTGRES, *_ON_CITUS)
+LOSSY_FAILOVER = Kind("lagging standby promoted", 0, "database", lose_commits)
+RESTORE = Kind("base backup restored", 0, "database", lose_commits)
+ALL_KINDS = (*_ANYWHERE, *_ON_POSTGRES, *_ON_CITUS, LOSSY_FAILOVER, RESTORE)
 
 
 @dataclass
@@ -245,9 +262,17 @@ class Fault:
     hit: int = 0  # payments in flight when it struck
 
 
-def kinds_for(*, citus=False, unprotected=False):
+def kinds_for(*, citus=False, unprotected=False, release_2=False):
     kinds = _ANYWHERE + (_ON_CITUS if citus else _ON_POSTGRES)
+    kinds = [k for k in kinds if not (release_2 and k.ends_release_2)]
     return [k for k in kinds if not (unprotected and k.needs_records)]
+
+
+def plan_losses(count, seed):
+    """The second fault is a restore, so that the shortest run has both kinds."""
+    chance = random.Random(f"faults {seed}")
+    kinds = (RESTORE if n % _RESTORE_EVERY == 1 else LOSSY_FAILOVER for n in range(count))
+    return [Fault(kind, kind.place, chance.uniform(0, LONGEST_LAG_S)) for kind in kinds]
 
 
 def plan(count, seed, usable):

@@ -50,8 +50,12 @@ def _figures(result, options):
         yield "charged twice by a plain retry", sum(each.habit == "retries" for each in twice)
     else:
         yield "changes of key scheme", result.scheme_changes
-        served = result.served_by_release_2 if options.release_2 else "none: no git history"
-        yield "payments that release 2 served", served
+        changing = sum(each.needs_account_check for each in result.payments)
+        yield "two tokens on a key that is no UUID", changing
+        if options.release_2_command and not options.release_2:
+            yield "payments that release 2 served", result.served_by_release_2
+        if options.lossy:
+            yield "losses that the proxies reported", result.losses_noticed
         if not options.citus:
             yield "ever in doubt", share(len(doubts.open | doubts.ended.keys()))
         yield "left in doubt", share(len(doubts.open))

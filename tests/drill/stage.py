@@ -110,6 +110,51 @@ class Postgres:
         await self.add_standby()
 
 
+class Backup(Cluster):
+    """A base backup with the WAL that makes it consistent. No server runs on it until `restore`."""
+
+    async def start(self):
+        pass
+
+    async def restore(self):
+        (self.data / "standby.signal").unlink()
+        await super().start()
+
+
+class LossyPostgres:
+    """A primary, and the copy that will replace it without its latest commits."""
+
+    def __init__(self, primary, enter):
+        self.primary, self._copy = primary, None
+        self.links = []
+        self._enter = enter
+
+    @property
+    def url(self):
+        return self.primary.url
+
+    async def prepare(self, *, backup):
+        if backup:
+            self._copy = await self._enter(Backup(copy_of=self.primary, **self.primary.settings))
+        else:
+            self._copy = await self.primary.standby()
+
+    async def start_lagging(self):
+        """From now on the copy receives nothing, so each second adds a second to its lag."""
+        if not isinstance(self._copy, Backup):
+            await sql(self._copy.url, "ALTER SYSTEM SET primary_conninfo = ''")
+            await sql(self._copy.url, "SELECT pg_reload_conf()")
+
+    async def replace_primary(self):
+        lost, copy = self.primary, self._copy
+        await lost.crash()
+        await (copy.restore() if isinstance(copy, Backup) else copy.promote())
+        self.primary = copy
+        for link in self.links:
+            link.target = ("127.0.0.1", copy.port)
+        await asyncio.to_thread(shutil.rmtree, lost.data)
+
+
 class Shards:
     """A Citus cluster. Only the way to its coordinator has links: workers are reached directly."""
 
@@ -146,7 +191,7 @@ class Shards:
 
 @dataclass
 class Stage:
-    postgres: Postgres | Shards
+    postgres: Postgres | LossyPostgres | Shards
     bank: Bank
     shop: Shop
     nodes: list[Node]
@@ -160,6 +205,8 @@ async def set_up(options):
         if options.citus:
             cluster = Citus(workers=_CITUS_WORKERS, distributed=False, **_POSTGRES)
             postgres = Shards(await enter(cluster), options.seed)
+        elif options.lossy:
+            postgres = LossyPostgres(await enter(Cluster(**_POSTGRES)), enter)
         else:
             postgres = Postgres(await enter(Cluster(steppable_clock=True, **_POSTGRES)))
             await postgres.add_standby()
@@ -169,10 +216,13 @@ async def set_up(options):
             to_database = await enter(Link.to_database(postgres.url))
             to_bank = await enter(Link(("127.0.0.1", bank.port)))
             # The last one starts with an edited file, so that the proxies disagree from the outset.
-            scheme = int(number == PROXIES - 1)
-            command = number == RELEASE_2 and options.release_2
+            # Release 2 cannot change a key scheme in one step.
+            scheme = int(number == PROXIES - 1 and not options.release_2)
+            command = (number == RELEASE_2 or options.release_2) and options.release_2_command
             fields = _configuration(options, shop, KEY_SCHEMES[scheme], is_release_2=bool(command))
-            proxy = PipedProxy(to_bank.url, to_database.url, command=command or COMMAND, **fields)
+            # The lossy mode breaks no link to the bank, and is faster without the relay.
+            upstream = f"http://127.0.0.1:{bank.port}" if options.lossy else to_bank.url
+            proxy = PipedProxy(upstream, to_database.url, command=command or COMMAND, **fields)
             cleanup.push_async_callback(proxy.close)
             postgres.links.append(to_database)
             nodes.append(Node(number, proxy, to_database, to_bank, scheme))
@@ -182,8 +232,8 @@ async def set_up(options):
             assert ran.returncode == 0, ran.stderr
         await first.start()
         await asyncio.gather(*(node.proxy.start() for node in nodes if not node.proxy.process))
-        ports = [node.proxy.port for node in nodes]
-        callers = Callers(ports, options.seed, probes=options.settles)
+        proxies = [node.proxy for node in nodes]
+        callers = Callers(proxies, options.seed, probes=options.settles, no_uuids=options.no_uuids)
         cleanup.callback(callers.close)
         yield Stage(postgres, bank, shop, nodes, callers)
 
@@ -197,7 +247,9 @@ def _configuration(options, shop, scheme, *, is_release_2):
         **scheme,
     }
     if options.probes:
-        path = "/statuses/{key}" if options.wrong_probe else "/status/{key}"
+        path = "/status/{key}"
+        if options.has_bad_probe:
+            path = "/statuses/{key}" if options.wrong_probe else "/unfiltered/{key}"
         absent_after = _duration(timing.ABSENT_AFTER_S)
         route["probe"] = {"path": path, "status": 201, "absent_after": absent_after}
     if is_release_2:

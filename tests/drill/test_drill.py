@@ -37,8 +37,18 @@ async def test_every_kind_of_fault_leaves_each_payment_charged_once_and_settled(
     assert rows["freed by a probe"] > 0
     assert rows["doubts announced"] >= rows["completed by a probe"] + rows["freed by a probe"]
     assert rows["caller_changed"] > 0
+    assert rows["two tokens on a key that is no UUID"] > 0
     assert rows["left in doubt"] == 0
     assert rows["changes of key scheme"] == 4
+
+
+async def test_a_failover_and_a_restore_that_lose_commits_charge_nobody_twice():
+    status, rows = await drill("--payments", 400, "--faults", 2, "--lossy")
+    assert status == 0
+    assert (rows[faults.LOSSY_FAILOVER.name], rows[faults.RESTORE.name]) == (1, 1)
+    assert rows["charges"] == 400
+    assert rows["losses that the proxies reported"] > 0
+    assert rows["left in doubt"] == 0
 
 
 async def test_a_forwarder_with_no_protection_fails_the_drill():

@@ -8,6 +8,9 @@ CALLER_TIMEOUT_S = 5.0
 # How long a pause, a cut or a frozen link lasts.
 SHORTEST_FAULT_S, LONGEST_FAULT_S = 1.3, 2.0
 
+# How far an asynchronous standby is behind when its primary is lost, at most.
+LONGEST_LAG_S = 5.0
+
 DEADLINE_S = 3.0
 LATE_CHARGE_S = DEADLINE_S + 1.5
 
