@@ -240,7 +240,7 @@ class Drill:
         """A reload or a control may meet a cut link. What else a fault explains is a warning."""
         if self.options.has_bad_probe and "failed its control" in error["event"]:
             return True
-        if self.options.lossy and "lost" in error["event"]:
+        if self.options.lossy and error["event"] == "the database lost commits":
             return True
         return any(text in error.get("cause", "") for text in ("trying again", "not be asked"))
 

@@ -18,6 +18,7 @@ from tests.rig.citus import Citus
 
 PROXIES = 3
 RELEASE_2 = 0  # the number of the proxy that starts as release 2
+_WAITING = 1  # This proxy has the default `wait`. The others respond to a duplicate at once.
 
 # The scope decides the id of a key that is no UUID, and the namespace that of a UUID. Both differ
 # between any two of these, so every key moves to another id in every change.
@@ -220,6 +221,8 @@ async def set_up(options):
             scheme = int(number == PROXIES - 1 and not options.release_2)
             command = (number == RELEASE_2 or options.release_2) and options.release_2_command
             fields = _configuration(options, shop, KEY_SCHEMES[scheme], is_release_2=bool(command))
+            if number == _WAITING:
+                fields["defaults"] = {"wait": None}
             # The lossy mode breaks no link to the bank, and is faster without the relay.
             upstream = f"http://127.0.0.1:{bank.port}" if options.lossy else to_bank.url
             proxy = PipedProxy(upstream, to_database.url, command=command or COMMAND, **fields)
