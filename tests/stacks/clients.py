@@ -1,6 +1,7 @@
 """Real clients, with their own retries turned on. They run beside the loop, which relays."""
 
 import asyncio
+import json
 import uuid
 
 import requests
@@ -8,6 +9,15 @@ import stripe
 from urllib3 import Retry
 
 from tests import rig
+from tests.stacks import recipes
+from tests.stacks.stage import NODE
+
+# It follows an example of docs/clients.md, which defines `pay`. got and axios name things apart.
+_NODE_MAIN = """
+const [url, key, order] = process.argv.slice(1);
+const last = await pay(url, key, { order }).catch((e) => e.response ?? Promise.reject(e));
+console.log(JSON.stringify([last.statusCode ?? last.status, last.data ?? JSON.parse(last.body)]));
+"""
 
 
 def new_key():
@@ -77,6 +87,15 @@ async def curl(url, *options):
     done = await rig.run("-q", "--noproxy", "*", *retries, *report, *options, url, command="curl")
     status, _, location = done.stdout.splitlines()[-1].partition(" ")
     return int(status), location
+
+
+async def node_pay(library, url, key, order, *, swap=None):
+    """The last status and body, from got or axios-retry with the settings in docs/clients.md."""
+    script = recipes.block(library, "js", swap=swap) + _NODE_MAIN
+    arguments = ("--input-type=module", "--eval", script, url, key, order)
+    done = await rig.run(*arguments, command="node", cwd=NODE, env={"no_proxy": "*"})
+    assert done.returncode == 0, done.stderr
+    return tuple(json.loads(done.stdout))
 
 
 async def stripe_charge(server, order):

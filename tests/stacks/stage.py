@@ -16,7 +16,8 @@ from tests import rig
 from tests.stacks import recipes
 from tests.stacks.apps.ledger import Ledger
 
-WEBHOOK_SECRET = "whsec_for_the_tests"
+NODE = Path(__file__).with_name("node")
+WEBHOOK_SECRET = "whsec_for_the_tests_and_long_enough_for_hs256"
 NGINX = """
 daemon off; master_process off; pid nginx.pid; events {}
 http {
@@ -29,6 +30,7 @@ http {
 
 class Server(NamedTuple):
     port: int
+    process: subprocess.Popen
 
     @property
     def url(self):
@@ -58,6 +60,26 @@ class Stage:
             "uvicorn --log-level error --port {} tests.stacks.apps.api:app"
         )
 
+    async def fastify(self, port):
+        """A new process each time, since the tests restart it."""
+        assert (NODE / "node_modules").is_dir(), "scripts/test installs the Node packages"
+        return await self._serve(port, ["node", NODE / "service.js", str(port)])
+
+    async def haproxy(self, server):
+        """The recipe's HAProxy before `server`, and the port of its runtime API."""
+        name = f"haproxy {server.port}"
+        if name not in self._started:
+            port, api_port = rig.free_port(), rig.free_port()
+            swap = {":80": f"127.0.0.1:{port}", "10.0.0.1:9000": f"127.0.0.1:{server.port}"}
+            file = self._folder / f"haproxy-{port}.cfg"
+            file.write_text(
+                f"global\n  maxconn 100\n  stats socket ipv4@127.0.0.1:{api_port} level admin\n"
+                + recipes.block("HAProxy", "haproxy", swap=swap)
+            )
+            program = shutil.which("haproxy") or "/usr/sbin/haproxy"
+            self._started[name] = await self._serve(port, [program, "-db", "-f", file]), api_port
+        return self._started[name]
+
     async def nginx(self, configuration):
         """`configuration` is the inside of the `http` block, and says `listen 80`."""
         if configuration not in self._started:
@@ -81,6 +103,7 @@ class Stage:
         if name not in self._started:
             database_url = await self._enter(rig.fresh_database(self._server_url))
             fields = {"routes": None, **(recipe or {})}
+            fields["defaults"] = {"wait": None, **fields.get("defaults", {})}  # not the rig's 0s
             self._started[name] = await self._enter(rig.Proxy(backend.url, database_url, **fields))
         return self._started[name]
 
@@ -122,7 +145,7 @@ class Stage:
                 return trial.connect_ex(("127.0.0.1", port)) == 0
 
         await rig.eventually(listens, 2 * rig.PATIENCE)
-        return Server(port)
+        return Server(port, process)
 
 
 async def has_a_waiter(proxy):

@@ -14,11 +14,6 @@ from tests.stacks.stage import has_a_waiter
 
 
 @pytest.fixture
-async def tuned(stage, api):
-    return await stage.proxy(api, await stage.recipe("nginx in front"))
-
-
-@pytest.fixture
 async def ann(api):
     return await Bearer(retries=0).sign_in(api, "ann")
 
@@ -47,8 +42,8 @@ each_gateway = pytest.mark.parametrize("through", [through_nginx, through_envoy]
 
 
 @each_gateway
-async def test_a_gateway_retries_a_lost_answer(stage, api, untuned, tuned, ann, relay, through):
-    for server, expected in ((api, 2), (untuned, 1), (tuned, 1)):
+async def test_a_gateway_retries_a_lost_answer(stage, api, untuned, ann, relay, through):
+    for server, expected in ((api, 2), (untuned, 1)):
         order, lossy = new_order(), await relay(server, lossy=True)
         answer = await through(stage, ann, lossy, server, new_key(), order)
         assert answer.json() == stage.ledger.charges(order)[-1]
@@ -56,10 +51,10 @@ async def test_a_gateway_retries_a_lost_answer(stage, api, untuned, tuned, ann, 
 
 
 @each_gateway
-async def test_it_retries_a_running_payment(stage, api, untuned, tuned, ann, relay, through):
+async def test_it_retries_a_running_payment(stage, api, untuned, ann, relay, through):
     async def cut_off(server):
         async def retry_has_arrived():
-            return paying.done() or (server is tuned and await has_a_waiter(tuned))
+            return paying.done() or (server is untuned and await has_a_waiter(untuned))
 
         order, link = new_order("held"), await relay(server)
         paying = asyncio.create_task(through(stage, ann, link, server, new_key(), order))
@@ -70,9 +65,9 @@ async def test_it_retries_a_running_payment(stage, api, untuned, tuned, ann, rel
         return await paying, stage.ledger.charges(order)
 
     assert len((await cut_off(api))[1]) == 2
-    answer, charges = await cut_off(untuned)
+    answer, charges = await cut_off(await stage.proxy(api, {"defaults": {"wait": "0s"}}))
     assert (refusal(answer), len(charges)) == ((409, "in_progress"), 1)
-    answer, charges = await cut_off(tuned)
+    answer, charges = await cut_off(untuned)
     assert [answer.json()] == charges
 
 
@@ -94,8 +89,28 @@ async def test_nginx_also_resends_a_post_with_no_key(stage, untuned, ann, relay)
     assert len(stage.ledger.charges(order)) == 2  # the limit that the recipe states
 
 
-async def test_envoy_outwaits_the_proxy(tuned):
-    rule = load(tuned.config_path).rules[0]
+async def test_nginx_behind_says_whether_it_connected(stage, api, ann, ledger, relay):
+    link = await relay(api)
+    swap = {"http://10.0.0.1:9000": link.url}
+    behind = await stage.nginx(recipes.block("nginx behind", "nginx", swap=swap))
+    tuned = await stage.proxy(behind, await stage.recipe("nginx behind"))
+    for server, expected in ((await stage.proxy(behind), (409, 0)), (tuned, (201, 1))):
+        key, order = new_key(), new_order()
+        await link.cut()
+        assert (await ann.pay(server, key, order)).status_code == 502
+        await link.mend()
+        retry = await ann.pay(server, key, order)
+        assert (retry.status_code, len(ledger.charges(order))) == expected
+
+    key, order = new_key(), new_order()
+    link.lose_answer(b"POST /")
+    assert (await ann.pay(tuned, key, order)).status_code == 502
+    assert refusal(await ann.pay(tuned, key, order)) == (409, "outcome_unknown")
+    assert len(ledger.charges(order)) == 1
+
+
+async def test_envoy_outwaits_the_proxy(untuned):
+    rule = load(untuned.config_path).rules[0]
     timeout_s = float(recipes.fields("Envoy in front")["route"]["timeout"].removesuffix("s"))
     assert timeout_s > rule.wait + rule.timeout
 
@@ -108,10 +123,10 @@ async def test_the_503s_of_envoy_behind(start, backend):
         return await proxy.pay(key)
 
     reset = b"upstream connect error or disconnect/reset before headers. reset reason: connection termination"  # noqa: E501
-    proxy = await start()
+    proxy = await start(defaults={"doubt_statuses": [503]})
     assert (await retry_after(reset)).code == "outcome_unknown"
     assert (await retry_after(b"no healthy upstream")).code == "outcome_unknown"
 
-    await proxy.reconfigure(**recipes.fields("Envoy in front", 1))
+    await proxy.reconfigure(defaults={"doubt_statuses": None})
     assert (await retry_after(reset)).code == "outcome_unknown"
     assert (await retry_after(b"no healthy upstream")).status == 201

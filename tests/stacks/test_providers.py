@@ -7,7 +7,7 @@ import time
 import pytest
 import requests
 
-from tests.stacks.clients import Client, new_key, new_order
+from tests.stacks.clients import Client, is_replay, new_key, new_order, refusal
 from tests.stacks.stage import WEBHOOK_SECRET
 
 
@@ -17,7 +17,7 @@ def signature(payload, age_s=0, secret=WEBHOOK_SECRET):
     return f"t={signed_at},v1={digest}"
 
 
-async def deliver(server, order, pending=1, **signing):
+async def deliver(server, order, pending=1, path="/webhooks/stripe", **signing):
     payload = json.dumps(
         {"id": f"evt_{order}", "pending_webhooks": pending, "data": {"order": order}}
     )
@@ -25,7 +25,7 @@ async def deliver(server, order, pending=1, **signing):
         "Content-Type": "application/json",
         "Stripe-Signature": signature(payload, **signing),
     }
-    return await Client(retries=0).post(server, "/webhooks/stripe", headers=headers, data=payload)
+    return await Client(retries=0).post(server, path, headers=headers, data=payload)
 
 
 async def test_an_event_is_delivered_again_with_a_new_signature(stage, ledger, relay):
@@ -39,6 +39,42 @@ async def test_an_event_is_delivered_again_with_a_new_signature(stage, ledger, r
             await deliver(await relay(server, lossy=True), order, pending=2, age_s=60)
         assert (await deliver(server, order)).json() == ledger.charges(order)[-1]
         assert len(ledger.charges(order)) == expected
+
+
+async def test_an_event_that_failed_inside_a_200_can_be_resent(stage, api, ledger):
+    async def results(recipe):
+        server, order = await stage.proxy(api, recipe), new_order("declined")
+        responses = [await deliver(server, order, path="/webhooks/orders") for _ in range(3)]
+        return [response.json()["ok"] for response in responses], len(ledger.charges(order))
+
+    recipe = await stage.recipe("A failure inside a 200")
+    assert await results(recipe | {"routes": None}) == ([False, False, False], 0)
+    assert await results(recipe) == ([False, True, True], 1)
+
+
+async def test_squares_cancel_reaches_the_backend_and_leaves_the_key_used(stage, api, ledger):
+    async def pay(server, key):
+        payment = {"idempotency_key": key, "reference_id": order}
+        return await Client(retries=0).post(server, "/v2/payments", json=payment)
+
+    async def cancel(server, key):
+        return await Client().post(server, "/v2/payments/cancel", json={"idempotency_key": key})
+
+    key, order = new_key(), new_order()
+    control = await stage.proxy(
+        api, {"routes": [{"path": "/v2/**", "key": "body:idempotency_key"}]}
+    )
+    await pay(control, key)
+    assert refusal(await cancel(control, key)) == (422, "key_reused")
+    assert ledger.charges(f"void-{key}") == []
+
+    key, order = new_key(), new_order()
+    tuned = await stage.proxy(api, await stage.recipe("Square's cancel by key"))
+    await pay(tuned, key)
+    assert (await cancel(tuned, key)).status_code == 200
+    assert len(ledger.charges(f"void-{key}")) == 1
+    assert is_replay(await pay(tuned, key))
+    assert (await pay(tuned, new_key())).json()["payment"] == ledger.charges(order)[1]
 
 
 async def test_a_provider_that_ignores_keys_is_called_once(stage, ledger, relay):

@@ -40,7 +40,17 @@ async def test_two_shoppers_each_lose_an_answer(shop, untuned, tuned, ann, bob, 
 
     assert await payers(shop, new_key(), new_key()) == ["ann", "ann", "bob", "bob"]
     assert await payers(untuned, new_key(), new_key()) == ["ann", "bob"]
-    assert await payers(tuned, "cart-1", "cart-1") == ["ann", "bob"]
+    assert await payers(tuned, new_key(), new_key()) == ["ann", "bob"]
+
+
+async def test_two_shoppers_share_a_key_unless_their_requests_are_alike(tuned, ann, bob, ledger):
+    for shopper, name in ((ann, "ann"), (bob, "bob")):
+        assert (await shopper.pay(tuned, "cart-1", new_order())).json()["payer"] == name
+
+    order = new_order()  # Bob's request now looks like Ann's own, from a new session.
+    await ann.pay(tuned, "cart-3", order)
+    assert refusal(await bob.pay(tuned, "cart-3", order)) == (409, "caller_changed")
+    assert [charge["payer"] for charge in ledger.charges(order)] == ["ann"]
 
 
 async def test_with_no_recipe_a_key_that_shoppers_may_share_is_refused(untuned, ann, bob, ledger):
@@ -75,10 +85,9 @@ async def test_a_session_expires_after_the_payment(shop, untuned, tuned, ann, le
     assert (await retry_in_a_new_session(shop, new_key()))[1] == 2
     answer, charges = await retry_in_a_new_session(untuned, new_key())
     assert (is_replay(answer), charges) == (True, 1)
-    answer, charges = await retry_in_a_new_session(tuned, new_key())
-    assert (refusal(answer), charges) == ((409, "caller_changed"), 1)
-    # The limit that the recipe states.
-    assert (await retry_in_a_new_session(tuned, "cart-2"))[1] == 2
+    for key in (new_key(), "cart-2"):
+        answer, charges = await retry_in_a_new_session(tuned, key)
+        assert (refusal(answer), charges) == ((409, "caller_changed"), 1)
 
 
 async def test_a_shopper_who_learns_a_key_is_not_shown_its_receipt(tuned, ann, bob, ledger):

@@ -1,15 +1,16 @@
-"""A FastAPI service: a token issuer, payments by REST and GraphQL, a webhook, and a provider."""
+"""A FastAPI service: a token issuer, payments in several styles, webhooks, and providers."""
 
 import os
 import time
 import uuid
 from typing import Annotated
+from xml.etree import ElementTree
 
 import graphql
 import jwt
 import stripe
 from cryptography.hazmat.primitives.asymmetric import rsa
-from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
@@ -22,6 +23,11 @@ SCHEMA = graphql.build_schema("""
     type Query { charges(order: String!): [Charge!]! }
     type Mutation { pay(order: String!, key: ID): Charge }
 """)
+
+SOAP = (
+    '<soap:Envelope xmlns:soap="http://schemas.xmlsoap.org/soap/envelope/">'
+    "<soap:Body>{}</soap:Body></soap:Envelope>"
+)
 
 ledger = Ledger(os.environ["STACK_FOLDER"])
 app = FastAPI()
@@ -93,6 +99,59 @@ async def fulfil(request: Request, stripe_signature: Annotated[str, Header()]):
     except stripe.SignatureVerificationError:
         raise HTTPException(400, "bad signature") from None
     return ledger.charge((await request.json())["data"]["order"], "stripe")
+
+
+@app.post("/webhooks/orders")
+def fulfil_quietly(event: dict):
+    try:
+        return {"ok": True, **ledger.charge(event["data"]["order"], "stripe")}
+    except Declined:
+        return {"ok": False}
+
+
+@app.post("/soap")
+async def soap(request: Request):
+    order = ElementTree.fromstring(await request.body()).findtext("{*}Body/{*}Pay/{*}Order")
+    try:
+        status, result = 200, f"<Paid>{ledger.charge(order, 'soap')['id']}</Paid>"
+    except (Declined, BankTimeout) as error:
+        code = "soap:Client" if isinstance(error, Declined) else "soap:Server"
+        status, result = 500, f"<soap:Fault><faultcode>{code}</faultcode></soap:Fault>"
+    return Response(SOAP.format(result), status, media_type="text/xml")
+
+
+@app.post("/pix/payments")
+async def pix(request: Request, x_fapi_interaction_id: Annotated[str, Header()]):
+    claims = jwt.decode(await request.body(), os.environ["WEBHOOK_SECRET"], ["HS256"])
+    signed = jwt.encode(ledger.charge(claims["data"]["order"], "pix"), SIGNING_KEY, "RS256")
+    headers = {"X-Fapi-Interaction-Id": x_fapi_interaction_id}
+    return Response(signed, 201, headers, "application/jwt")
+
+
+def transfer(entry):
+    failed = ledger.charges(f"returned-{entry['id']}")
+    return {**entry, "status": "failed" if failed else "pending"}
+
+
+@app.post("/transfers", status_code=202)
+def accept(order: Order, x_idempotency_attempt: Annotated[str | None, Header()] = None):
+    return transfer(ledger.charge(order, "merchant", attempt=x_idempotency_attempt))
+
+
+@app.get("/transfers")
+def transfers(attempt: str):
+    return {"data": [transfer(e) for e in ledger.entries() if e.get("attempt") == attempt]}
+
+
+@app.post("/v2/payments")
+def square_pay(payment: dict):
+    return {"payment": ledger.charge(payment["reference_id"], "merchant")}
+
+
+@app.post("/v2/payments/cancel")
+def square_cancel(idempotency_key: Annotated[str, Body(embed=True)]):
+    ledger.charge(f"void-{idempotency_key}", "merchant")
+    return {}
 
 
 @app.post("/checkout/v71/payments")
