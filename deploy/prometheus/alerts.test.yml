@@ -59,6 +59,21 @@ tests:
               runbook: docs/runbook.md#a-late-success
       - {alertname: IdempotencyLateSuccess, eval_time: 70m}
 
+  - name: one loss of commits is enough
+    interval: 1m
+    input_series:
+      - {series: 'idempotency_history_losses_total{job="p"}', values: 0x5 1x70}
+    alert_rule_test:
+      - {alertname: IdempotencyHistoryLost, eval_time: 5m}
+      - alertname: IdempotencyHistoryLost
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: p, severity: critical}
+            exp_annotations:
+              summary: The database lost commits. Keys were put back as doubts, and payments may be paused.
+              runbook: docs/runbook.md#the-database-lost-commits
+      - {alertname: IdempotencyHistoryLost, eval_time: 70m}
+
   - name: one proxy that has lost the database is enough, and one bad scrape is not
     interval: 1m
     input_series:

@@ -32,6 +32,13 @@ groups:
           summary: A payment succeeded after its key was released. Look for a second charge.
           runbook: docs/runbook.md#a-late-success
 
+      - alert: IdempotencyHistoryLost
+        expr: sum by (job) (increase(idempotency_history_losses_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The database lost commits. Keys were put back as doubts, and payments may be paused.
+          runbook: docs/runbook.md#the-database-lost-commits
+
       - alert: IdempotencyDatabaseDown
         expr: count by (job) (idempotency_database_up == 0)
         for: 1m

@@ -117,7 +117,13 @@ class Worker:
         attempts = self._attempts
         self._server.stop_accepting()
         await asyncio.sleep(_GRACE_S)
-        while self._server.is_busy or attempts.running or self._gateway.shadow.observations:
+        # Claims that are being put back would be lost with this process.
+        while (
+            self._server.is_busy
+            or attempts.running
+            or self._gateway.shadow.observations
+            or self._store.pause.is_checking
+        ):
             if time.monotonic() >= self._drain_until:
                 break
             await asyncio.sleep(_POLL_S)

@@ -33,6 +33,7 @@ from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, Recor
 from proxy.cli import records_text
 from proxy.cli.database import with_store
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
+from proxy.cli.records_resume import Resumed, resume_payments
 from proxy.cli.records_settle import SettlementPlan, SettleOptions, settle_report
 from proxy.config import Settings, load
 from proxy.config.admin import RESERVED_ACTORS
@@ -306,6 +307,15 @@ async def audit(
     """
     wanted = _given(key=key, limit=limit, cursor=cursor)
     return await operator.audit(AuditFilter.parse(wanted))
+
+
+@_command("resume")
+async def resume(operator: Operator, reason: Reason) -> Resumed:
+    """Accept new keys again, after the database lost more than the proxies could put back.
+
+    Example: records resume --reason "checked 14:02 to 14:05 against the ledger"
+    """
+    return await resume_payments(operator, reason)
 
 
 def _given(**filters: Any) -> dict[str, Any]:

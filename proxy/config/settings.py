@@ -143,6 +143,9 @@ class Limits(Section):
         2048, "The most guarded requests in one worker, waiters included."
     )
     buffered: Size = setting("256MiB", "The most that one worker's guarded bodies hold together.")
+    recent_claims: Annotated[int, integer(1, 10**9)] = setting(
+        100_000, "How many claims each worker remembers, to put back if the database loses them."
+    )
 
 
 class Encryption(Section):

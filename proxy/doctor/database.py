@@ -18,6 +18,7 @@ from proxy.doctor.findings import Finding, counted, error, listed, note, ok, war
 from proxy.errors import SetupError
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable, schema
+from proxy.store.history import Loss
 from proxy.store.inspection import Census, KeyUse, Role, ServerFacts
 from proxy.store.route_tables import describe_refusal, describe_until
 from proxy.store.vault import key_id
@@ -91,6 +92,8 @@ async def _check_connected(
     if applied and not await store.schema.pending_migrations():
         for finding in await _key_schemes(store, settings.rules):
             yield finding
+        for loss in await store.history.losses():
+            yield _loss(loss)
     if applied:
         census = await store.inspection.census(scan_s)
         for finding in _encryption(census, settings.encryption.keys):
@@ -155,7 +158,7 @@ def _failover(server: ServerFacts) -> Finding:
         return warning(
             "replication",
             f"Commits wait for no standby ({len(standbys)} connected). A failover to one can "
-            "forget the latest keys, and their retries would be charged again.",
+            "forget the latest keys, and only proxies that outlive it can put them back.",
             "Name it in synchronous_standby_names, or never promote it.",
         )
     number = re.match(r"\s*(?:FIRST\s+|ANY\s+)?(\d+)\s*\(", server.standby_names, re.IGNORECASE)
@@ -181,6 +184,19 @@ def _failover(server: ServerFacts) -> Finding:
             "In a failover, promote only a standby that has confirmed every commit.",
         )
     return ok("replication", "Commits wait for every standby, so a failover keeps every key.")
+
+
+def _loss(loss: Loss) -> Finding:
+    message = f"At {loss.noticed_at:%Y-%m-%d %H:%M:%S} UTC: {loss}"
+    if loss.stops_payments:
+        return error(
+            "history-paused",
+            f"{message} New keys are refused until an operator resumes.",
+            "Check that span against the ledger, and then run `records resume --reason ...`.",
+        )
+    return warning(
+        "history-loss", message, "Settle the doubts that `records list --state in_doubt` shows."
+    )
 
 
 def _server_settings(server: ServerFacts) -> Iterator[Finding]:

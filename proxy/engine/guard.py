@@ -42,10 +42,11 @@ class Guard:
         while True:
             if forwarder.has_caller_left:
                 raise Overloaded("caller_left")
-            claimed_at = time.monotonic()
+            claimed_at, sightings = time.monotonic(), self._store.pause.sightings
             with guarded.trace.span("claim"):
-                found = await self._claim_or_find(guarded)
+                found = await self._claim_or_find(guarded, sightings)
             if isinstance(found, Claim):
+                self._require_no_pause(found, sightings)
                 return await self._attempts.start(guarded, forwarder, found, claimed_at)
             if found.is_fence and await self._store.fences.remove_unneeded([found.id]):
                 continue
@@ -59,7 +60,9 @@ class Guard:
                     may_probe = False
                     await self._probe(guarded, found)
                 case Step.TAKE_OVER:
+                    self._store.pause.require_none_since(sightings)
                     if claim := await self._take_over(guarded, found):
+                        self._require_no_pause(claim, sightings)
                         return await self._attempts.start(guarded, forwarder, claim, claimed_at)
                 case Step.CALLER_CHANGED:
                     raise another_callers(guarded.rule, guarded.identity, found)
@@ -68,6 +71,7 @@ class Guard:
 
     async def look_up(self, rule: Rule, identity: Identity) -> Record:
         """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
+        sightings = self._store.pause.sightings
         found = {each.id: each for each in await find(self._store, identity)}
         # An id says nothing of its route, so the same key may have been used on another.
         router, records = self._store.route_tables.routing.router, []
@@ -87,9 +91,18 @@ class Guard:
                 return record
         if records:
             raise another_callers(rule, identity, records[0], is_lookup=True)
+        self._store.pause.require_none_since(sightings)
         raise identity.if_absent or Problem("key_unknown")
 
-    async def _claim_or_find(self, guarded: GuardedRequest) -> Claim | Record:
+    def _require_no_pause(self, claim: Claim, sightings: int) -> None:
+        """A claim from before a pause may be lost, and the worker's check may have passed it by."""
+        try:
+            self._store.pause.require_none_since(sightings)
+        except Unavailable:
+            self._store.attempts.disown(claim)
+            raise
+
+    async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:
         """The claim, if it has won the key; otherwise the record that holds the key."""
         store, identity = self._store, guarded.identity
         id_hash = hash(identity.id)
@@ -101,6 +114,7 @@ class Guard:
             record = await self._inspector.choose(guarded, await find(store, identity))
             if record or (is_retry and (record := await find_same_request(store, guarded))):
                 return record
+            store.pause.require_none_since(sightings)
             if identity.if_absent:
                 raise identity.if_absent
             if is_over_quota:
@@ -126,7 +140,8 @@ class Guard:
         attempts = self._store.attempts
         try:
             rival = None
-            for fence_id in guarded.identity.ids_to_fence:
+            claim.fence_ids = tuple(guarded.identity.ids_to_fence)
+            for fence_id in claim.fence_ids:
                 rival = rival or await self._place_fence(fence_id, claim)
             if rival := rival or await find_same_request(self._store, guarded):
                 await attempts.end_once(AttemptResult(claim, Event.NO_EFFECT))
@@ -139,7 +154,9 @@ class Guard:
 
     async def _place_fence(self, fence_id: bytes, claim: Claim) -> Record | None:
         """None once the fence stands; otherwise the record that another proxy has made there."""
+        sightings = self._store.pause.sightings
         while not await self._store.fences.place(fence_id, claim):
+            self._store.pause.require_none_since(sightings)
             if (rival := await self._store.records.read(fence_id)) and not rival.is_fence:
                 return rival
             await self._store.records.delete_if_expired(fence_id)
@@ -151,7 +168,9 @@ class Guard:
             raise Overloaded("share")
         # The doubt is about to end, and could do so before the watcher has told `notify` of it.
         await self._store.events.announce(doubt.id)
-        return await self._store.records.take_over(doubt, guarded.new_claim())
+        retry, identity = guarded.new_claim(), guarded.identity
+        retry.fence_ids = tuple({identity.id, *identity.ids_to_fence} - {doubt.id})
+        return await self._store.records.take_over(doubt, retry)
 
     async def _replay(self, guarded: GuardedRequest, record: Record) -> Reply:
         if record.response is None:  # It is large, and is read only once there is room for it.

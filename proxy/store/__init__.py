@@ -3,6 +3,7 @@
 Other packages use one `Store` (facade.py), which has a part for each job. A payment uses two of
 them. `records` claims the key before the request is forwarded, or returns the record that already
 holds it. `attempts` renews the claim's lease while the backend works, and then records the result.
+`pause` and `history` keep both safe when the database comes back without its latest commits.
 The other parts serve background work, operators and `doctor`.
 
 A part keeps its SQL in sql/, and sql/schema.sql describes the tables. A statement passes through

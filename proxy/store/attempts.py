@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,8 +15,11 @@ from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
+from proxy.store.clock import steady_time
 from proxy.store.errors import Contended, Overdue, Rejected
+from proxy.store.history import History
 from proxy.store.inspection import Health
+from proxy.store.pause import Pause
 from proxy.store.vault import Vault
 from proxy.telemetry.logs import log
 
@@ -40,7 +44,10 @@ _RETRY_HAD_NO_EFFECT = "a retry had no effect; the attempt before it may have"
 
 
 class Attempts:
-    def __init__(self, database: Nodes, vault: Vault, health: Health) -> None:
+    def __init__(
+        self, database: Nodes, vault: Vault, health: Health, pause: Pause, history: History
+    ) -> None:
+        self._pause, self._history = pause, history
         self._database, self._vault, self._health = database, vault, health
         self._lease_s = database.lease_s
         # Both are by attempt id. A held claim comes with the time at which it was won, and an
@@ -64,28 +71,35 @@ class Attempts:
     def hold(self, claim: Claim) -> None:
         """Keeps renewing this claim's lease until `end` is called."""
         self._held[claim.attempt] = (claim, time.monotonic())
+        self._history.note_start(claim)
 
     async def end(self, result: AttemptResult, overdue: Callable[[], None] | None = None) -> bool:
         """Records the attempt's result, however long that takes. False if it changed no record.
 
         `overdue` is called once this has taken longer than the database's timeout.
         """
-        began, claim, timer = time.monotonic(), result.claim, None
+        began, claim, timer = steady_time(), result.claim, None
         size = len(result.response.body) if result.response else 0
+        changes, was_recorded = self._pause.changes, False
+        self._history.note_result(result)
         try:
             if size < BULKY_BYTES:
                 try:
-                    return await self._results.of(claim.id).submit(result, size)
+                    was_recorded = await self._results.of(claim.id).submit(result, size)
+                    if was_recorded and changes == self._pause.changes:
+                        return True
                 except Unavailable:
                     pass  # The batcher raises within the timeout, so no timer was needed so far.
             if overdue:
-                left_s = began + self._database.timeout_s - time.monotonic()
+                left_s = began + self._database.timeout_s - steady_time()
                 timer = asyncio.get_running_loop().call_later(left_s, overdue)
-            return await self._retry_until_written(result, size)
+            was_recorded |= await self._write_to_current_server(result, size)
+            return was_recorded
         finally:
             if timer:
                 timer.cancel()
             self._held.pop(claim.attempt, None)
+            self._history.note_end(result, began, was_recorded)
 
     async def end_once(self, result: AttemptResult) -> bool:
         """Like `end`, but tries only once. It is for a claim that was never held."""
@@ -150,6 +164,23 @@ class Attempts:
                 if until <= now:
                     continue
             self._uncertain[claim.attempt] = (claim, until)
+
+    async def _write_to_current_server(self, result: AttemptResult, size: int) -> bool:
+        """Writes again if the server changed meanwhile, or if the claim has yet to be put back."""
+        pause, was_recorded = self._pause, False
+        while True:
+            node = self._database.node_of(result.claim.id)
+            changes, checked = pause.changes, pause.checked.get(node)
+            if await self._retry_until_written(result, size):
+                was_recorded = True
+                if changes == pause.changes:
+                    return True
+            else:
+                with suppress(Unavailable):
+                    if checked is None or checked == await pause.epoch_of(node):
+                        return was_recorded
+                    await pause.look(node)
+            await asyncio.sleep(RETRY_PAUSE_S)
 
     async def _retry_until_written(self, result: AttemptResult, size: int) -> bool:
         """If the database will not take the response, completes the record without it."""

@@ -14,7 +14,8 @@ On plain Postgres there is a single node, number 0, and nothing is rewritten.
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from proxy.background import Job
@@ -55,6 +56,11 @@ class Nodes(Database):
         self._is_known = False  # Whether `learn` has succeeded yet.
         self._placement: Placement | None = None
         self._rewritten: dict[tuple[Statement, int, int | None], Statement] = {}
+        self.look_for_pause: Callable[[int], Awaitable[None]] | None = None  # Pause sets it.
+        self.clock.look_for_pause = partial(self._look_for_pause, 0)
+
+    def server(self, node: int) -> Database:
+        return self.workers.get(node, self) if node else self
 
     def node_of(self, record_id: bytes) -> int:
         return self._placement.shard_of(record_id).node if self._placement else 0
@@ -188,11 +194,16 @@ class Nodes(Database):
                 worker.pool.add_settings(_WORKER)
                 worker.pool.pooler = own.pooler and not node
                 clock = Clock(node, worker.run, self.run, self.lease_s)
+                clock.look_for_pause = partial(self._look_for_pause, node)
                 worker.clock = clock if node else self.clock
             elif place != self._places[node]:
                 worker.close()
             worker.pool.address = address
         self._places = places
+
+    async def _look_for_pause(self, node: int) -> None:
+        if self.look_for_pause:
+            await self.look_for_pause(node)
 
     async def _catch_up(self) -> None:
         await asyncio.sleep(_AFTER_A_MOVE_S)

@@ -85,6 +85,9 @@ class Clock:
 
     def __init__(self, node: int, ask_node: _Fetch, ask_history: _Fetch, lease_s: float) -> None:
         self.is_known = False
+        # The server's epoch while there is no pause, and how to find it out. See pause.py.
+        self.epoch: str | None = None
+        self.look_for_pause: Callable[[], Awaitable[None]] | None = None
         self._node, self._ask_node, self._ask_history = node, ask_node, ask_history
         self._lease_s = lease_s
         self._offset, self._history = Offset(0, 0), StepHistory()
@@ -93,23 +96,31 @@ class Clock:
         self._lock = asyncio.Lock()
 
     async def prepare_for(self, sql: str | Statement) -> None:
-        """Reads the server's clock for the first time, if the statement depends on it."""
-        if not self.is_known and isinstance(sql, Statement) and sql.clock_names:
+        """Reads what the statement needs to be told and is not yet known."""
+        names = sql.clock_names if isinstance(sql, Statement) else ()
+        if names and not self.is_known:
             await self.look()
+        if self.epoch is None and self.look_for_pause and "clock_epoch" in names:
+            await self.look_for_pause()
 
     def bind(self, sql: str | Statement, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Returns the text and all the arguments, including the clock's, for the driver."""
         if isinstance(sql, str):
             return sql, *arguments
         values = self._values
-        values["clock_predicted"] = time.clock_gettime(_STEADY) + self._offset.least
+        values["clock_predicted"] = self.predicted()
+        values["clock_epoch"] = self.epoch
         return sql.text, *arguments, *map(values.__getitem__, sql.clock_names)
+
+    def predicted(self) -> float:
+        """The server's Unix time."""
+        return steady_time() + self._offset.least
 
     async def time_without_steps(self) -> float:
         """The server's Unix time, as it would be if its clock had never stepped."""
         if not self.is_known:
             await self.look()
-        return steady_time() + self._offset.least - self._history.total_s
+        return self.predicted() - self._history.total_s
 
     async def look(self) -> None:
         """Compares the server's clock with ours, and records a step if there was one."""

@@ -119,7 +119,7 @@ class Database:
         This opens a connection if none is idle, so call it only one statement at a time.
         """
         clock, pool, session = self.clock, self.pool, None
-        if not clock.is_known:
+        if not (clock.is_known and clock.epoch):
             await clock.prepare_for(sql)
         began = time.monotonic()
         limit_s = self.timeout_s if timeout_s is None else timeout_s

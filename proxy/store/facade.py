@@ -11,7 +11,9 @@ from proxy.store.decisions import Decisions
 from proxy.store.doubts import Doubts
 from proxy.store.events import Events
 from proxy.store.fences import Fences
+from proxy.store.history import History
 from proxy.store.inspection import Health, Inspection
+from proxy.store.pause import PAUSE_S, Pause
 from proxy.store.records import Records, Shadow
 from proxy.store.retention import Retention
 from proxy.store.route_tables import RouteTables
@@ -34,11 +36,13 @@ class Store:
     ) -> None:
         self._database = database = Nodes(url, timeout_s=timeout_s, pooler=pooler, lease_s=lease_s)
         self._vault = vault = Vault(keys)
-        self.health = Health(database)
-        self.attempts = Attempts(database, vault, self.health)
-        self.records = Records(database, vault, self.attempts)
+        self.pause = pause = Pause(database)
+        self.health = Health(database, pause)
         self.route_tables = RouteTables(database)
-        self.fences = Fences(database, self.route_tables)
+        self.fences = Fences(database, self.route_tables, pause)
+        self.history = History(database, vault, pause, self.route_tables, self.fences)
+        self.attempts = Attempts(database, vault, self.health, pause, self.history)
+        self.records = Records(database, vault, self.attempts, pause)
         self.shadow = Shadow(database, vault)
         self.doubts = Doubts(database, vault)
         self.events = Events(database, vault)
@@ -65,6 +69,7 @@ class Store:
         """A worker's background work."""
         return [
             *self._database.jobs(),
+            *self.pause.jobs(),
             *self.attempts.jobs(),
             *self.route_tables.jobs(),
             *self.fences.jobs(),
@@ -76,9 +81,14 @@ class Store:
         self._database.logs_fixable_errors = are_logged
 
     def close(self) -> None:
+        self.pause.close()
         self._database.close()
 
     def _configure(self, settings: Settings) -> None:
         self._vault.use(settings.encryption.keys)
         self.events.address_events(settings)
         self.retention.apply(settings.retention)
+        self.history.memory.limit = settings.limits.recent_claims
+        self.history.audit_kept_s = settings.retention.audit
+        # The embedded database has no standby, and no other proxy to wait for.
+        self.pause.seconds = PAUSE_S if settings.database.url else 0

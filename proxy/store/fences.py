@@ -18,9 +18,10 @@ from proxy.core.records import Claim
 from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
+from proxy.store.pause import Pause
 from proxy.store.route_tables import RouteTables
 
-SQL = statements.load("fences")
+SQL = statements.load("claims") | statements.load("fences")
 
 _ID_BYTES = 32
 # A fence lists this many records, which keeps its row small. One with more behind it stays for as
@@ -36,16 +37,24 @@ class _Placement(NamedTuple):
 
 
 class Fences:
-    def __init__(self, database: Nodes, tables: RouteTables) -> None:
-        self._database, self._tables = database, tables
+    def __init__(self, database: Nodes, tables: RouteTables, pause: Pause) -> None:
+        self._database, self._tables, self._pause = database, tables, pause
         self._placements = Batchers(database, self._place_batch)
 
     def place(self, fence_id: bytes, claim: Claim) -> asyncio.Future[bool]:
-        """For a claim that is committed. False if a record has that id, live or expired."""
+        """For a claim that is committed. False if a record has that id, or in a pause."""
         return self._placements.of(fence_id).submit(_Placement(fence_id, claim))
+
+    async def put_back(self, node: int, claims: list[Claim]) -> None:
+        """Writes again the fences that these claims had on a node. One too many does no harm."""
+        placements = [_Placement(each, claim) for claim in claims for each in claim.fence_ids]
+        if placements := [each for each in placements if self._database.node_of(each.id) == node]:
+            await self._database.fetch(*SQL["delete_if_expired"](ids=[e.id for e in placements]))
+            await self._place_batch(placements)
 
     async def remove_unneeded(self, ids: Sequence[bytes]) -> int:
         """Removes those of the fences that have no live record behind them, and says how many."""
+        sightings = self._pause.sightings
         if not (fences := await self._database.fetch(*SQL["read"](ids=ids))):
             return 0
         # Read after the fences, the set holds the scheme of each, unless that has been forgotten.
@@ -54,7 +63,11 @@ class Fences:
         behind = {fence["id"]: _split(fence["behind"] or b"") for fence in fences}
         record_ids = [record_id for each in behind.values() for record_id in each]
         rows = await self._database.fetch(*SQL["time_left"](ids=record_ids)) if record_ids else []
-        left_s = {record_id: seconds or _OPEN_CHECK_S for record_id, seconds in rows}
+        left_s = {
+            record_id: seconds or _OPEN_CHECK_S for record_id, seconds in self._pause.sift(rows)
+        }
+        if sightings != self._pause.sightings:  # The records behind them may yet be put back.
+            return 0
 
         unneeded, check_in_s = {}, {}
         for fence_id, attempt, its_marks, listed in fences:
@@ -96,7 +109,8 @@ class Fences:
             check_in_s=[claims[0].policy.ttl_s + _MIN_CHECK_S for claims in groups],
             max_bytes=_MAX_LISTED * _ID_BYTES,
         )
-        placed = {fence_id for (fence_id,) in await self._database.fetch_at_once(*statement)}
+        rows = self._pause.sift(await self._database.fetch_at_once(*statement))
+        placed = {fence_id for (fence_id,) in rows}
         return [each.id in placed for each in placements]
 
 

@@ -11,6 +11,7 @@ from proxy.errors import Unavailable
 from proxy.store import statements
 from proxy.store.citus import Nodes
 from proxy.store.database import Database
+from proxy.store.pause import Pause
 
 SQL = statements.load("inspection")
 
@@ -21,6 +22,8 @@ PRIVILEGES = {
     "idempotency_announced": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_events": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_clocks": ("SELECT", "INSERT", "UPDATE"),
+    "idempotency_epochs": ("SELECT", "INSERT", "UPDATE"),
+    "idempotency_losses": ("SELECT", "INSERT", "UPDATE"),
     "idempotency_route_tables": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_scans": ("SELECT", "INSERT", "UPDATE", "DELETE"),
     "idempotency_probe_queue": ("SELECT", "INSERT", "UPDATE", "DELETE"),
@@ -28,7 +31,12 @@ PRIVILEGES = {
     "idempotency_migrations": ("SELECT",),
 }
 _UNLOGGED = {"idempotency_scans", "idempotency_probe_queue"}  # Nothing is lost with them.
-_FUNCTIONS = ("idempotency_durable_now", "idempotency_state", "idempotency_try_write")
+_FUNCTIONS = (
+    "idempotency_durable_now",
+    "idempotency_state",
+    "idempotency_try_write",
+    "idempotency_epoch",
+)
 
 BATCH_ROWS = 2000  # Arbitrary.
 
@@ -40,8 +48,8 @@ _IDS_TO_REACH_EACH_NODE = 32  # Arbitrary. This many random ids reach all of a f
 class Health:
     """Finds out whether the database would take a payment now."""
 
-    def __init__(self, database: Nodes) -> None:
-        self._database = database
+    def __init__(self, database: Nodes, pause: Pause) -> None:
+        self._database, self._pause = database, pause
         self._trial: asyncio.Task[bool] | None = None
 
     async def is_writable(self) -> bool:
@@ -69,6 +77,12 @@ class Health:
 
     async def _try_nodes(self) -> bool:
         nodes = self._database
+        try:
+            if await self._pause.look():
+                return False
+        except Unavailable:
+            if not nodes.workers:  # Citus's workers take payments without their coordinator.
+                return False
         ids = (os.urandom(32) for _ in range(_IDS_TO_REACH_EACH_NODE))
         by_node = {nodes.node_of(each): each for each in ids}
         for node in sorted(by_node, key=nodes.is_lost):

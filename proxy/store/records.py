@@ -14,6 +14,7 @@ from proxy.store.attempts import BULKY_BYTES, Attempts
 from proxy.store.batcher import Batcher, Batchers
 from proxy.store.citus import Nodes
 from proxy.store.database import Row
+from proxy.store.pause import Pause
 from proxy.store.vault import Vault
 
 SQL = statements.load("claims") | statements.load("shadows")
@@ -25,7 +26,8 @@ _STATES = {state.value: state for state in State}
 
 
 class Records:
-    def __init__(self, database: Nodes, vault: Vault, attempts: Attempts) -> None:
+    def __init__(self, database: Nodes, vault: Vault, attempts: Attempts, pause: Pause) -> None:
+        self._pause = pause
         self._database, self._vault, self._attempts = database, vault, attempts
         self._claims = Batchers(database, self._claim_or_read, self._give_back_if_won)
         self._reads = Batchers(database, self._read)
@@ -38,7 +40,7 @@ class Records:
         Raises Overloaded if the queue is too long. After Unavailable the claim must not be used
         again, because it is being freed in the background.
         """
-        batcher = self._claims.admit(claim.id)
+        batcher, sightings = self._claims.admit(claim.id), self._pause.sightings
         for _ in range(_MAX_TRIES):
             found = await batcher.submit(claim, len(claim.path))
             if found is claim:
@@ -47,6 +49,7 @@ class Records:
                 if found.state is not State.EXPIRED:
                     return found
                 await self.delete_if_expired(claim.id)
+            self._pause.require_none_since(sightings)
         raise Unavailable("the record keeps changing")
 
     async def take_over(self, doubtful: Record, retry: Claim) -> Claim | None:
@@ -63,11 +66,15 @@ class Records:
             ttl_s=policy.ttl_s,
         )
         try:
-            return claim if await self._database.fetch(*statement) else None
+            rows = await self._database.fetch(*statement)
         except Unavailable as error:
             if error.maybe_committed:
                 self._attempts.disown(claim)
             raise
+        if not rows:
+            return None
+        claim.claimed_at, claim.began_at, claim.attempts, claim.owner, claim.scheme_mark = rows[0]
+        return claim
 
     async def read(self, record_id: bytes) -> Record | None:
         """None if the key is free."""
@@ -113,7 +120,7 @@ class Records:
         by_id = {claim.id: claim for claim in reversed(claims)}  # The first for each key.
         sent = [by_id[record_id] for record_id in sorted(by_id)]
         statement = SQL["claim_or_read"](
-            **_columns_of(self._vault, sent),
+            **self._vault.claim_columns(sent),
             deadline_s=[each.policy.deadline_s for each in sent],
             doubt_ttl_s=[0 if each.is_tentative else each.policy.doubt_ttl_s for each in sent],
             lease_s=self._database.lease_s,
@@ -130,12 +137,17 @@ class Records:
                 self._attempts.disown(claims[0])
             raise
         found: dict[bytes, Claim | Record] = {}
-        for row in rows:
+        for row in self._pause.sift(rows):
             claim = by_id[row[0]]
             # A claim finds its own record if its batch was committed, and then sent again because
             # memory ran out while the rows were read.
             if row[1] is None or row[2] == claim.attempt:
                 found[claim.id] = claim
+                if row[1] is None:
+                    claim.claimed_at = claim.began_at = row[7]
+                else:
+                    clock = self._database.server(self._database.node_of(claim.id)).clock
+                    claim.claimed_at = claim.began_at = clock.predicted() - row[7]
             elif claim.id not in found:
                 found[claim.id] = _record_of(row)
         return [found.get(claim.id) for claim in claims]
@@ -145,7 +157,8 @@ class Records:
             self._attempts.disown(claim)
 
     async def _read(self, ids: list[bytes]) -> list[Record | None]:
-        return _in_order(ids, await self._database.fetch_at_once(*SQL["read"](ids=ids)))
+        rows = await self._database.fetch_at_once(*SQL["read"](ids=ids))
+        return _in_order(ids, self._pause.sift(rows))
 
     async def _find_by_digest(
         self, searches: list[tuple[list[RequestDigest], bytes]]
@@ -161,7 +174,7 @@ class Records:
             number=number, asker=asker, lowest=lowest, highest=highest
         )
         rows = await self._database.fetch_everywhere(*statement, needs_all=True)
-        found = {row[0]: _record_of(row[1:]) for row in rows}
+        found = {row[0]: _record_of(row[1:]) for row in self._pause.sift(rows)}
         return [found.get(each) for each in range(len(searches))]
 
     async def _delete_expired(self, ids: list[bytes]) -> list[None]:
@@ -203,7 +216,7 @@ class Shadow:
             *SQL["delete_if_expired"](ids=[each.id for each in claims])
         )
         statement = SQL["add_completed_if_absent"](
-            **_columns_of(self._vault, claims),
+            **self._vault.claim_columns(claims),
             ttl_s=[each.policy.ttl_s for each in claims],
             status=[each.status for each in results],
             answer=[self._vault.seal_result(each) for each in results],
@@ -229,29 +242,3 @@ def _record_of(row: Row | tuple[Any, ...]) -> Record:
     if state is None:
         state, policy = State.IN_DOUBT, None
     return Record(record_id, state, attempt, attempts, owner, fingerprint, policy, age_s, *rest)
-
-
-def _columns_of(vault: Vault, claims: list[Claim]) -> dict[str, Any]:
-    """The parameters of the fragment `claims`."""
-    return {
-        "ids": [each.id for each in claims],
-        "attempt": [each.attempt for each in claims],
-        "key": [each.key for each in claims],
-        "route": [each.route for each in claims],
-        "method": [each.method for each in claims],
-        "path": [each.path for each in claims],
-        "terms": [each.policy.stored for each in claims],
-        "keying": [each.scheme_mark for each in claims],
-        "origin": [each.origin for each in claims],
-        "owner": [each.owner for each in claims],
-        "search_tokens": [
-            vault.search_tokens(each.remembered) if each.remembered else None for each in claims
-        ],
-        "caller": [each.caller for each in claims],
-        "request_digest": [
-            each.request_digest and vault.seal_request_digest(each.request_digest)
-            for each in claims
-        ],
-        "fingerprint": [vault.seal_fingerprint(each.id, each.fingerprint) for each in claims],
-        "remembered": [vault.seal_remembered(c.id, c.remembered) for c in claims],
-    }

@@ -59,6 +59,7 @@ class RouteTables:
         self._database = database
         self._parsed: dict[str, RouteTable] = {}
         self._tables: list[KnownTable] = []
+        self._intact: list[KnownTable] = []  # The set when the database last lacked nothing.
         self._own_text = ""
         self.routing = Routing(())
         self._valid_until = math.inf
@@ -118,6 +119,24 @@ class RouteTables:
         if _outline(membership.tables) != _outline(self._tables):
             self.routing = Routing(rules, membership.tables)
         self._tables, self._valid_until = membership
+
+    async def note_intact(self, was_paused: bool) -> None:
+        """Called while there is no pause, and just before one ends."""
+        if was_paused and self._tables and self._own_text:
+            try:
+                async with asyncio.timeout(self._database.timeout_s):  # A join waits much longer.
+                    await self.refresh()  # Others may have put back tables to be fenced.
+            except TimeoutError:
+                raise Unavailable("no answer in time") from None
+        self._intact = self._tables
+
+    async def put_back(self) -> None:
+        """Restores the tables that the database may have lost, which lost claims may need."""
+        now = await self._now()
+        for each in {each.digest: each for each in (*self._intact, *self._tables)}.values():
+            order = {"first_joined": each.first_joined, "joined": each.joined}
+            row = {"digest": each.digest, "routes": each.table.text, "seen_at": now - each.idle_s}
+            await self._database.fetch(*SQL["put_back"](**row, **order))
 
     async def retire_unneeded(self) -> None:
         """Finds out which lapsed tables the live records still need, and deletes the rest."""

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import TypeAdapter
 
 from proxy.core.digests import RequestDigest
-from proxy.core.records import AttemptResult, RecordPolicy
+from proxy.core.records import AttemptResult, Claim, RecordPolicy
 from proxy.messages import Response
 
 _PLAIN, _SEALED = b"\0", b"\1"
@@ -103,6 +103,31 @@ class Vault:
     def tokens_like(self, value: str) -> list[str]:
         """The tokens that a value may be stored under, with any key or none."""
         return [self._token(used_id, value) for used_id in (None, *self._keys)]
+
+    def claim_columns(self, claims: list[Claim]) -> dict[str, Any]:
+        """The parameters of the fragment `claims`."""
+        return {
+            "ids": [each.id for each in claims],
+            "attempt": [each.attempt for each in claims],
+            "key": [each.key for each in claims],
+            "route": [each.route for each in claims],
+            "method": [each.method for each in claims],
+            "path": [each.path for each in claims],
+            "terms": [each.policy.stored for each in claims],
+            "keying": [each.scheme_mark for each in claims],
+            "origin": [each.origin for each in claims],
+            "owner": [each.owner for each in claims],
+            "search_tokens": [
+                self.search_tokens(each.remembered) if each.remembered else None for each in claims
+            ],
+            "caller": [each.caller for each in claims],
+            "request_digest": [
+                each.request_digest and self.seal_request_digest(each.request_digest)
+                for each in claims
+            ],
+            "fingerprint": [self.seal_fingerprint(each.id, each.fingerprint) for each in claims],
+            "remembered": [self.seal_remembered(c.id, c.remembered) for c in claims],
+        }
 
     def open_row(self, row: Any) -> dict[str, Any]:
         """A record's columns by name, with None for `policy` or `remembered` if unreadable."""

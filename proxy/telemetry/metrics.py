@@ -47,6 +47,7 @@ SHADOW = Counter("idempotency_shadow", "What enforcing would have done", ["route
 SHED = Counter("idempotency_shed", "Requests that were refused before any work, by why", ["reason"])
 UNGUARDED_WRITES = Counter("idempotency_unguarded_writes", "Writes that no rule guarded")
 LATE_SUCCESSES = Counter("idempotency_late_successes", "Successes whose key had been released")
+HISTORY_LOSSES = Counter("idempotency_history_losses", "Times that a worker found commits lost")
 DOUBTS_OPENED = Counter("idempotency_doubts_opened", "Doubts that began", ["route"])
 PROBES = Counter("idempotency_probes", "Status probes, by what they found", ["result"])
 RELOADS = Counter("idempotency_config_reloads", "Reloads of the configuration", ["result"])

@@ -1,9 +1,9 @@
 -- Claiming keys and reading records. Batches arrive sorted by id, so that two cannot deadlock.
 
 -- name: claim_or_read
--- A winner's row has a null state. DO NOTHING locks no losing row and writes no WAL for it, so a
--- replay writes nothing. A row that changed during the statement may be in neither half of the
--- result, and must then be tried again. If it is in both halves, the claim won.
+-- A winner's row has a null state, and the time of its claim in place of an age. DO NOTHING locks no
+-- losing row and writes no WAL for it, so a replay writes nothing. A row that changed during the
+-- statement may be neither found nor won, and must then be tried again. If it is both, it won.
 WITH {durably},
 batch AS (
     SELECT {claims},
@@ -19,16 +19,21 @@ won AS (
         clock.now + make_interval(secs => :lease_s),
         clock.now + make_interval(secs => :lease_s + doubt_ttl_s)
     FROM clock, batch
+    WHERE NOT {is_paused}
     ON CONFLICT (id) DO NOTHING
-    RETURNING id
+    RETURNING id, date_part('epoch', claimed_at) AS at
 )
 SELECT {record} FROM idempotency_records AS r
 WHERE (SELECT count(*) FROM won) < cardinality(:ids) AND id = ANY (:ids)
 UNION ALL
-SELECT id, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM won;
+SELECT id, NULL, NULL, NULL, NULL, NULL, NULL, at, NULL, NULL, NULL, NULL FROM won
+UNION ALL
+SELECT {no_record} WHERE {is_paused};
 
 -- name: read
-SELECT {record} FROM idempotency_records AS r WHERE id = ANY (:ids);
+SELECT {record} FROM idempotency_records AS r WHERE id = ANY (:ids)
+UNION ALL
+SELECT {no_record} WHERE {is_paused};
 
 -- name: find_by_digest
 -- For each range of digests, one live record other than the one that is asking.
@@ -40,7 +45,9 @@ FROM unnest(:number::int[], :asker::bytea[], :lowest::bytea[], :highest::bytea[]
         WHERE r.request_digest BETWEEN wanted.lowest AND wanted.highest
             AND r.id <> wanted.asker AND {state} <> 'expired'
         LIMIT 1
-    ) AS r;
+    ) AS r
+UNION ALL
+SELECT NULL, {no_record} WHERE {is_paused};
 
 -- name: read_response
 SELECT answer FROM idempotency_records WHERE id = :id AND attempt = :attempt;
@@ -57,5 +64,5 @@ SET state = 'in_flight', attempt = :attempt, attempts = attempts + 1, doubt_reas
     lease_until = clock.now + make_interval(secs => :lease_s)
 FROM clock
 WHERE id = :id AND attempt = :doubtful_attempt AND {is_doubtful} AND r.reopened_at IS NULL
-    AND claimed_at > {now} - make_interval(secs => :ttl_s)
-RETURNING id;
+    AND claimed_at > {now} - make_interval(secs => :ttl_s) AND NOT {is_paused}
+RETURNING date_part('epoch', claimed_at), date_part('epoch', clock.now), attempts, owner, keying;

@@ -11,7 +11,7 @@
 -- the index of open records.
 
 -- name: place
--- Returns the ids that now hold a fence. A real record is left as it is.
+-- Returns the ids that now hold a fence. A real record is left as it is. In a pause it returns nulls.
 WITH {durably},
 batch AS (
     SELECT unnest(:ids::bytea[]) AS id,
@@ -39,7 +39,7 @@ SET attempt = excluded.attempt,
         WHEN octet_length(r.answer) < :max_bytes THEN r.answer || excluded.answer
     END
 WHERE {is_fence}
-RETURNING r.id;
+RETURNING CASE WHEN NOT {is_paused} THEN r.id END;
 
 -- name: due
 SELECT id FROM idempotency_records
@@ -56,7 +56,9 @@ WHERE id = ANY (:ids) AND {is_fence};
 -- Null for a record that only a decision can end.
 SELECT id, date_part('epoch', r.expires_at - {now}) AS left_s
 FROM idempotency_records AS r
-WHERE id = ANY (:ids) AND NOT {is_fence} AND {state} <> 'expired';
+WHERE id = ANY (:ids) AND NOT {is_fence} AND {state} <> 'expired'
+UNION ALL
+SELECT NULL, NULL WHERE {is_paused};
 
 -- name: remove
 DELETE FROM idempotency_records AS r

@@ -36,6 +36,10 @@ END
 -- The attempt's owner may still end it: the record is in flight or lapsed, and has not expired.
 r.state = 'in_flight' AND (r.expires_at <= {now}) IS NOT TRUE
 
+-- name: is_paused
+-- The database may lack commits that workers have yet to put back. See pause.py.
+(SELECT idempotency_epoch() IS DISTINCT FROM :clock_epoch::text)
+
 -- name: durably
 -- Every write that must survive a crash joins this. The function makes the commit synchronous and
 -- returns now(), which is kept from falling behind if the clock has just jumped back.
@@ -49,6 +53,10 @@ r.id, {state} AS state, r.attempt::text, r.attempts, r.owner, r.fingerprint, r.t
 date_part('epoch', {now} - coalesce(r.completed_at, r.claimed_at)) AS age_s,
 r.status, octet_length(r.answer) AS answer_size,
 CASE WHEN octet_length(r.answer) <= 16384 THEN r.answer END AS answer, r.caller
+
+-- name: no_record
+-- Nulls for all the columns of {record}. Pause.sift takes such a row as the sign of a pause.
+NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
 
 -- name: claims
 -- A batch of claims, as the columns of a SELECT. Each parameter is an array with one element for

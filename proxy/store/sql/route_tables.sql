@@ -15,6 +15,12 @@ ON CONFLICT (digest) DO UPDATE
 SET first_joined = excluded.first_joined, joined = excluded.joined, seen_at = excluded.seen_at,
     needs = NULL, check_at = NULL;
 
+-- name: put_back
+INSERT INTO idempotency_route_tables (digest, routes, first_joined, joined, seen_at)
+VALUES (:digest, :routes, :first_joined, :joined, to_timestamp(:seen_at))
+ON CONFLICT (digest) DO UPDATE
+SET seen_at = greatest(idempotency_route_tables.seen_at, excluded.seen_at);
+
 -- name: renew
 WITH {durably}
 UPDATE idempotency_route_tables SET seen_at = greatest(seen_at, to_timestamp(:now))
