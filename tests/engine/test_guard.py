@@ -90,8 +90,9 @@ async def test_having_claimed_a_key_is_only_a_hint(till, database_url):
 
 async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
     unique = rule(keying=keying(unique_keys="uuids"))
-    replies = await asyncio.gather(*(till.pay(UUID, unique, authorization=each) for each in "ab"))
-    assert [reply.outcome for reply in replies] == ["forwarded", "caller_changed"]
+    racers = (till.pay(UUID, unique, authorization=each) for each in "ab")
+    paid, refused = await asyncio.gather(*racers, return_exceptions=True)
+    assert (paid.outcome, refused.code) == ("forwarded", "caller_changed")
     look_up = till.guard.look_up
     assert (
         await look_up(unique, identity(unique, UUID, authorization="a"))

@@ -110,8 +110,9 @@ class SlowToCloseLink(Link):
 async def test_an_idle_connection_that_has_had_a_fatal_error_is_not_used(database_url):
     async with SlowToCloseLink.to_database(database_url) as link, Store(link.url) as store:
         assert await store.pay("first") is None
+        closed_before = link.closed  # A migration builds an index on a connection of its own.
         ended = await sql(database_url, f"SELECT pg_terminate_backend(pid) {SESSIONS}")
-        await eventually(lambda: link.closed == len(ended))
+        await eventually(lambda: link.closed == closed_before + len(ended))
         await sql(database_url, "SELECT")  # Meanwhile the driver reads the error.
         assert await store.pay("second") is None
 
