@@ -104,7 +104,7 @@ def _endpoint(method: str, path: str, *operation: Any) -> Callable[[_Handler], N
     "get",
     "/records",
     "listRecords",
-    "Open records, oldest first; then completed ones, the last to expire first",
+    "Open records, oldest first, then completed ones; a search by value lists oldest first",
     RecordPage,
     RecordFilter,
     _LISTING,

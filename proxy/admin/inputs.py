@@ -25,7 +25,7 @@ from pydantic import (
 from proxy.messages import HEADER_NAME, HOP_BY_HOP
 from proxy.rules.keys import UUID, unquoted
 from proxy.rules.problems import problem_body
-from proxy.store.search import SearchQuery
+from proxy.store.search import AuditQuery, SearchQuery
 
 # Each error code, with its HTTP status and its title.
 ERRORS = {
@@ -63,6 +63,7 @@ MAX_LIMIT = 1000
 MAX_DECISIONS = 1000
 
 PublicState = Literal["in_flight", "in_doubt", "completed"]
+_AUDITED_ACTIONS = ("release", "complete", "reopen", "erase", "late_success")
 
 # These keep an error message readable, whatever was sent. Both are arbitrary.
 _MAX_ERRORS_SHOWN = 5
@@ -114,6 +115,13 @@ def _name_and_value(text: str) -> str:
     return f"{name}:{value}"
 
 
+def _audited_action(text: str) -> str:
+    """A mistyped action would otherwise look like an empty trail."""
+    if text not in _AUDITED_ACTIONS:
+        raise ValueError(f"expected one of {', '.join(_AUDITED_ACTIONS)}")
+    return text
+
+
 Text = Annotated[str, AfterValidator(storable)]
 TimeWithZone = Annotated[datetime, BeforeValidator(_time_with_zone)]
 
@@ -139,10 +147,11 @@ class Input(BaseModel):
             raise OperatorError("invalid", "; ".join(messages)) from None
 
 
-class AuditFilter(Input):
+class _Filter(Input):
     key: Text | None = Field(
         None, description="A whole idempotency key. Quotes, and a UUID's letter case, do not count."
     )
+    route: Text | None = Field(None, description="Only those of the route with this name.")
     limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_LIMIT, description="The most that a page holds.")
     cursor: str | None = Field(None, description="The `next` of the page before.")
 
@@ -156,14 +165,32 @@ class AuditFilter(Input):
         return sorted({self.key, bare, *cases})
 
 
-class RecordFilter(AuditFilter):
+class AuditFilter(_Filter):
+    record: Text | None = Field(
+        None, description="Only entries on this id's key and caller, whatever the attempt."
+    )
+    actor: Text | None = Field(None, description="Only entries of this operator, or of `probe`.")
+    action: Annotated[Text, AfterValidator(_audited_action)] | None = Field(
+        None, description="Only entries with this action."
+    )
+    since: TimeWithZone | None = Field(None, description="Only entries made then or later.")
+    until: TimeWithZone | None = Field(None, description="Only entries made then or earlier.")
+
+    def query(self, record_id: bytes | None) -> AuditQuery:
+        shared = self.model_dump(include={"since", "until", "actor", "action", "route"})
+        return AuditQuery(self.spellings, record_id, **shared)
+
+
+class RecordFilter(_Filter):
     state: PublicState | None = Field(None, description="Only records in this state.")
-    route: Text | None = Field(None, description="Only records of the route with this name.")
+    cause: Text | None = Field(
+        None, description="Only doubts whose `doubt_reason` contains this, in any letter case."
+    )
     remembered: Annotated[Text, AfterValidator(_name_and_value)] | None = Field(
-        None, description="Only open records with this `name:value`. The name `*` is any."
+        None, description="Only records with this `name:value`. The name `*` is any."
     )
     attempt: Annotated[str, AfterValidator(_attempt)] | None = Field(
-        None, description="Only the open record with this `X-Idempotency-Attempt`."
+        None, description="Only the record with this `X-Idempotency-Attempt`."
     )
     since: TimeWithZone | None = Field(
         None, description="Only records first claimed then or later."
@@ -174,7 +201,7 @@ class RecordFilter(AuditFilter):
 
     def query(self) -> SearchQuery:
         name, _, value = (self.remembered or "").partition(":")
-        shared = self.model_dump(include={"state", "route", "attempt", "since", "until"})
+        shared = self.model_dump(include={"state", "route", "attempt", "cause", "since", "until"})
         return SearchQuery(self.spellings, remembered=(name, value) if name else None, **shared)
 
 
@@ -218,7 +245,11 @@ class ResponseInput(StrictInput):
     headers: dict[str, str] = Field(
         {}, description="End-to-end headers. None is added, so name a `Content-Type`."
     )
-    body: str = Field("", description="The body that retries will get, in UTF-8.")
+    body: str = Field(
+        "",
+        description="The body that retries will get, in UTF-8. Here and in the headers, `{key}`, "
+        "`{attempt}` and the names of remembered values, such as `{order}`, are filled in.",
+    )
 
     @field_validator("headers")
     @classmethod

@@ -4,6 +4,9 @@ It translates between the public models (inputs.py and views.py) and the code th
 proxy/store/search.py for listings, and proxy/doubts/decisions.py for decisions.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 from proxy.admin.inputs import (
     AuditFilter,
     Bulk,
@@ -23,6 +26,7 @@ from proxy.admin.views import (
     RecordPage,
     RecordView,
     cursor,
+    id_after_reopening,
     parse_cursor,
     parse_id,
 )
@@ -38,7 +42,8 @@ from proxy.doubts.decisions import (
 )
 from proxy.messages import Response
 from proxy.store import Store
-from proxy.store.search import AuditQuery, RecordDetails
+from proxy.store.search import RecordDetails
+from proxy.templates import CannotFill, fill_body, fill_headers, names_in
 
 _STATE_AFTER = {"release": "absent", "reopen": "in_doubt"}
 
@@ -47,6 +52,7 @@ class Operator:
     def __init__(self, name: str, role: OperatorRole, store: Store, settings: Settings) -> None:
         self.name, self.role, self.store = name, role, store
         self._max_body_bytes = settings.limits.response_body
+        self._remembered_names = {name for rule in settings.rules for name in rule.remember}
 
     async def records(self, wanted: RecordFilter) -> RecordPage:
         keys = wanted.spellings
@@ -63,30 +69,24 @@ class Operator:
     async def audit(self, wanted: AuditFilter) -> AuditPage:
         keys = wanted.spellings
         start = parse_cursor(wanted.cursor, "audit", keys)
-        rows, end = await self.store.search.list_audit(
-            AuditQuery(keys), limit=wanted.limit, after=start
-        )
+        query = wanted.query(parse_id(wanted.record)[0] if wanted.record else None)
+        rows, end = await self.store.search.list_audit(query, limit=wanted.limit, after=start)
         return AuditPage(entries=[Entry.of(row) for row in rows], next=cursor(end, "audit", keys))
 
     async def decide(self, public_id: str, action: Action, given: WithReason) -> Decided:
-        decision = self._decision(public_id, action, given)
-        [result] = await DecisionRunner(self.store, self.name, given.reason).apply([decision])
-        key, state = _record_or_raise(result).key, _STATE_AFTER.get(action, "completed")
-        return Decided.model_validate(
-            {"action": action, "id": public_id, "key": key, "state": state}
-        )
+        [result] = await self._run([(public_id, action, given)], given.reason)
+        shown = {
+            "action": action,
+            "id": id_after_reopening(result) or public_id,
+            "key": _record_or_raise(result).key,
+            "state": _STATE_AFTER.get(action, "completed"),
+            "decided": Entry.of(result.earlier) if result.earlier else None,
+        }
+        return Decided.model_validate(shown)
 
     async def decide_many(self, bulk: Bulk) -> BulkResults:
-        results: dict[int, DecisionResult] = {}
-        valid: dict[int, ManualDecision] = {}
-        for index, item in enumerate(bulk.decisions):
-            try:
-                valid[index] = self._decision(item.id, item.action, item)
-            except OperatorError as error:
-                results[index] = DecisionResult(None, Rejection(error.code, error.detail))
-        runner = DecisionRunner(self.store, self.name, bulk.reason)
-        run = runner.dry_run if bulk.dry_run else runner.apply
-        results.update(zip(valid, await run(list(valid.values())), strict=True))
+        asked = [(item.id, item.action, item) for item in bulk.decisions]
+        results = await self._run(asked, bulk.reason, is_dry_run=bulk.dry_run)
         shown = [
             BulkResult.of(item.id, item.action, results[index])
             for index, item in enumerate(bulk.decisions)
@@ -101,14 +101,66 @@ class Operator:
         headers = [(name.encode(), value.strip().encode()) for name, value in given.headers.items()]
         return Response(given.status, headers, body)
 
-    def _decision(self, public_id: str, action: Action, given: StrictInput) -> ManualDecision:
-        response = self.response_to_store(given) if isinstance(given, ResponseInput) else None
-        force = isinstance(given, WithForce) and given.force
-        return ManualDecision(action, *parse_id(public_id), force, response)
+    async def _run(
+        self,
+        asked: Sequence[tuple[str, Action, StrictInput]],
+        reason: str,
+        *,
+        is_dry_run: bool = False,
+    ) -> list[DecisionResult]:
+        """Takes each decision's public id, action and fields. An invalid one fails alone."""
+        results: dict[int, DecisionResult] = {}
+        valid: dict[int, ManualDecision] = {}
+        records = await self._records_to_fill_from(asked)
+        for index, (public_id, action, given) in enumerate(asked):
+            try:
+                decision = ManualDecision(action, *parse_id(public_id))
+                if isinstance(given, WithForce):
+                    decision = decision._replace(force=given.force)
+                elif isinstance(given, ResponseInput):
+                    record = records.get(decision.id)
+                    # If the attempt is over, the runner refuses the decision and says why.
+                    is_current = record is not None and record.attempt == decision.attempt
+                    filled = self._filled_in(given, record) if record and is_current else given
+                    decision = decision._replace(response=self.response_to_store(filled))
+                valid[index] = decision
+            except OperatorError as error:
+                results[index] = DecisionResult(None, Rejection(error.code, error.detail))
+        runner = DecisionRunner(self.store, self.name, reason)
+        run = runner.dry_run if is_dry_run else runner.apply
+        results.update(zip(valid, await run(list(valid.values())), strict=True))
+        return [results[index] for index in range(len(asked))]
+
+    async def _records_to_fill_from(
+        self, asked: Sequence[tuple[str, Action, StrictInput]]
+    ) -> dict[bytes, RecordDetails]:
+        ids = []
+        for public_id, _, given in asked:
+            if isinstance(given, ResponseInput) and any(names_in([given.headers, given.body])):
+                with suppress(OperatorError):
+                    ids.append(parse_id(public_id)[0])
+        return {record.id: record for record in await self.store.search.details(ids)}
+
+    def _filled_in(self, given: ResponseInput, record: RecordDetails) -> ResponseInput:
+        """Braces around a name that no route remembers stay, as in a link's template."""
+        values = {**(record.remembered or {}), "key": record.key, "attempt": record.attempt}
+        for field, template in (("headers", given.headers), ("body", given.body)):
+            for name in names_in(template):
+                may_be_remembered = name in self._remembered_names or record.remembered is None
+                if may_be_remembered and name not in values:
+                    detail = f"{field}: this payment has no value for {{{name}}}"
+                    raise OperatorError("invalid", detail)
+        try:
+            headers = fill_headers(given.headers, values)
+        except CannotFill as error:
+            raise OperatorError("invalid", f"headers: {error}") from None
+        content_type = {n.lower(): v for n, v in headers.items()}.get("content-type", "")
+        body = fill_body(given.body, values, content_type)
+        return ResponseInput.parse({"status": given.status, "headers": headers, "body": body})
 
 
 def _record_or_raise(result: DecisionResult) -> RecordDetails:
-    record, rejection, earlier = result
+    record, rejection, earlier, _ = result
     if rejection:
         members = {"decided": Entry.of(earlier).model_dump(mode="json")} if earlier else {}
         raise OperatorError(rejection.code, rejection.detail, **members)

@@ -12,6 +12,7 @@ from proxy.store import Store, Unavailable
 from proxy.telemetry import metrics
 
 _DATABASE_WAIT_S = 2.0  # Arbitrary. After this, the console shows the counters alone.
+_RECENT_S = 24 * 3600.0
 _LET_THROUGH = ("forwarded", "passthrough")
 
 # Under `enforce`, each of these is a repeat of an earlier request, and is kept from the backend.
@@ -50,19 +51,27 @@ class Overview(View):
     shadow: list[ShadowRoute]
     unguarded_writes: int
     late_successes: int
+    recent_late_successes: int | None = Field(
+        description="Of all proxies, in the last 24 hours. Null while the database is unavailable."
+    )
     failing_controls: list[str] = Field(description="Routes whose probe fails its control.")
 
 
 async def gather(operator: str, store: Store, role: OperatorRole) -> Overview:
+    doubt: DoubtsView | None
+    late: int | None
     try:
         count, oldest_s = await store.doubts.count(_DATABASE_WAIT_S)
         doubt = DoubtsView(count=count, oldest_seconds=oldest_s)
+        late = await store.search.count_late_successes(_RECENT_S, _DATABASE_WAIT_S)
     except Unavailable:
-        doubt = None
-    return await asyncio.to_thread(_with_counters, operator, role, doubt)
+        doubt = late = None
+    return await asyncio.to_thread(_with_counters, operator, role, doubt, late)
 
 
-def _with_counters(operator: str, role: OperatorRole, doubt: DoubtsView | None) -> Overview:
+def _with_counters(
+    operator: str, role: OperatorRole, doubt: DoubtsView | None, late: int | None
+) -> Overview:
     totals: Counter[str] = Counter()
     outcomes: Counter[str] = Counter()
     shadow: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -85,6 +94,7 @@ def _with_counters(operator: str, role: OperatorRole, doubt: DoubtsView | None) 
         shadow=[_shadow_route(route, shadow[route]) for route in sorted(shadow)],
         unguarded_writes=totals["idempotency_unguarded_writes_total"],
         late_successes=totals["idempotency_late_successes_total"],
+        recent_late_successes=late,
         failing_controls=failing,
     )
 

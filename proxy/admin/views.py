@@ -21,28 +21,39 @@ from proxy.doubts.decisions import Action, DecisionResult
 from proxy.store.search import AuditEntry, Position, RecordDetails
 
 # The prefixes also stop an id from starting with a hyphen, which a command would take for a flag.
-_ID = re.compile(r"rec_([A-Za-z0-9_-]{64})")
+_ID = re.compile(r"rec_([A-Za-z0-9_-]{64}|[A-Za-z0-9_-]{75})")
 _CURSOR = re.compile(r"cur_([A-Za-z0-9_-]{60}|[A-Za-z0-9_-]{39})")
 # A cursor holds the number of a scan, a time in microseconds, a row's id and a checksum.
 _HEAD = struct.Struct(">BQ")
 _CHECKSUM_BYTES = 4
+_TIME_BYTES = 8
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _LAST_MICROSECOND = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
 _ID_BYTES = {"records": 32, "audit": 16}  # a SHA-256 digest, and a UUID
 
 
-def public_id(record_id: bytes, attempt: str) -> str:
-    return f"rec_{_encode(record_id + UUID(attempt).bytes)}"
+def public_id(record_id: bytes, attempt: str, reopened_at: datetime | None = None) -> str:
+    """A reopened record's id also holds the time, so that no earlier decision can name it."""
+    time = ((reopened_at - _EPOCH) // _MICROSECOND).to_bytes(_TIME_BYTES) if reopened_at else b""
+    return f"rec_{_encode(record_id + UUID(attempt).bytes + time)}"
 
 
-def parse_id(text: str) -> tuple[bytes, str]:
-    """The primary key and the attempt."""
-    if not (found := _ID.fullmatch(text)):
+def id_after_reopening(result: DecisionResult) -> str | None:
+    if not (result.record and result.reopened_at):
+        return None
+    return public_id(result.record.id, result.record.attempt, result.reopened_at)
+
+
+def parse_id(text: str) -> tuple[bytes, str, datetime | None]:
+    """The primary key, the attempt, and when the record was last reopened."""
+    raw = _decode(found[1]) if (found := _ID.fullmatch(text)) else b""
+    microseconds = int.from_bytes(raw[48:])
+    if not raw or microseconds > _LAST_MICROSECOND:
         raise OperatorError(
             "not_found", "id: expected a record's id, as a listing gives it (rec_...)"
         )
-    raw = _decode(found[1])
-    return raw[:32], str(UUID(bytes=raw[32:]))
+    reopened_at = _EPOCH + microseconds * _MICROSECOND if raw[48:] else None
+    return raw[:32], str(UUID(bytes=raw[32:48])), reopened_at
 
 
 def cursor(position: Position | None, listing: str, keys: list[str]) -> str | None:
@@ -80,8 +91,6 @@ def _decode(text: str) -> bytes:
 
 EARLIER_DECISION = "The earlier decision that stands in the way, if there is one."
 
-_LAPSED = "the proxy that held the request fell silent before it recorded an answer"
-_REOPENED = "its completion was taken back; the audit trail says by whom, and why"
 _NEXT = "The cursor of the next page, or null at the end. A page may be short, or empty, before."
 
 
@@ -90,7 +99,7 @@ class View(BaseModel):
 
 
 class RecordView(View):
-    id: str = Field(description="Opaque. It names one attempt, and dies with that attempt.")
+    id: str = Field(description="Opaque. It ends with its attempt, or when the record is reopened.")
     key: str
     state: PublicState
     route: str
@@ -109,6 +118,8 @@ class RecordView(View):
     completed_at: datetime | None
     expires_at: datetime | None = Field(description="Null if time alone never frees the key.")
     doubt_reason: str | None = Field(description="Why it is in doubt; null in other states.")
+    past_doubt_since: datetime | None = Field(description="When a doubt that is now over began.")
+    past_doubt_reason: str | None = Field(description="Why it was in doubt, if that is now over.")
     release_needs_force: bool
     late_status: int | None = Field(description="The backend's success, if it came too late.")
     can_reopen: bool = Field(description="A probe or an operator completed it, not the backend.")
@@ -119,15 +130,17 @@ class RecordView(View):
 
     @classmethod
     def of(cls, row: RecordDetails) -> Self:
-        why = _REOPENED if row.reopened_at else row.doubt_reason or _LAPSED
         is_doubtful = row.state in DOUBTFUL
+        was_doubtful = not is_doubtful and bool(row.can_reopen or row.doubt_reason)
         never_expires = row.policy is not None and row.policy.ttl_s >= NEVER_S
         computed: dict[str, Any] = {
-            "id": public_id(row.id, row.attempt),
+            "id": public_id(row.id, row.attempt, row.reopened_at),
             "state": row.state.public,
             "in_doubt_since": row.lease_until if is_doubtful else None,
             "expires_at": None if never_expires else row.expires_at,
-            "doubt_reason": why if is_doubtful else None,
+            "doubt_reason": row.cause if is_doubtful else None,
+            "past_doubt_since": row.lease_until if was_doubtful else None,
+            "past_doubt_reason": row.cause if was_doubtful else None,
             # Release 2 stopped the probing of a reopened record by setting this far in the future.
             "probed_at": None if row.reopened_at else row.probed_at,
         }
@@ -148,29 +161,35 @@ class Entry(View):
     route: str
     reason: str
     forced: bool = Field(description="It was a release with `force`.")
+    status: int | None = Field(
+        description="What a completion stored, or a late success returned. Null in other entries, "
+        "and in those of earlier releases."
+    )
     attempt: str
     record: str = Field(description="The record's id at the time.")
 
     @classmethod
     def of(cls, row: AuditEntry) -> Self:
         shown = {name: getattr(row, name) for name in cls.model_fields if name != "record"}
-        return cls(**shown, record=public_id(row.record_id, row.attempt))
+        return cls(**shown, record=public_id(row.record_id, row.attempt, row.reopened_at))
 
 
 class AuditPage(View):
     entries: list[Entry]
-    next: str | None = Field(description="The cursor of the next page, or null at the end.")
+    next: str | None = Field(description=_NEXT)
 
 
 class Decided(View):
     action: Action
-    id: str
+    id: str = Field(description="After `reopen`, this is the record's new id.")
     key: str
     state: Literal["absent", "completed", "in_doubt"] = Field(description="After the decision.")
+    decided: Entry | None = Field(description="The earlier erasure, if this one changed nothing.")
 
 
 class BulkResult(View):
-    id: str
+    id: str = Field(description="As it was given.")
+    new_id: str | None = Field(description="The record's id after a `reopen`; otherwise null.")
     action: Action
     ok: bool
     code: str | None = Field(
@@ -178,14 +197,15 @@ class BulkResult(View):
     )
     detail: str | None
     key: str | None = Field(description="Null if the id names no record.")
-    decided: Entry | None = Field(description=EARLIER_DECISION)
+    decided: Entry | None = Field(description=f"{EARLIER_DECISION} If `ok`, an earlier erasure.")
 
     @classmethod
     def of(cls, given_id: str, action: Action, result: DecisionResult) -> Self:
-        record, rejection, earlier = result
+        record, rejection, earlier, _ = result
         known = record or earlier
         return cls(
             id=given_id,
+            new_id=id_after_reopening(result),
             action=action,
             ok=rejection is None,
             code=rejection.code if rejection else None,

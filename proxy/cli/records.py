@@ -9,10 +9,11 @@ import json
 import os
 import pwd
 import re
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -30,7 +31,7 @@ from proxy.admin.inputs import (
 )
 from proxy.admin.operators import Operator
 from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
-from proxy.cli import records_text
+from proxy.cli import records_audit, records_text
 from proxy.cli.database import with_store
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
 from proxy.cli.records_resume import Resumed, resume_payments
@@ -42,7 +43,9 @@ from proxy.store import Store
 
 records = typer.Typer(help="Look at records, and settle those in doubt.", no_args_is_help=True)
 
-_Job = Callable[..., Awaitable[View]]
+_Job = Callable[..., Awaitable[View | None]]  # It returns None if it has printed its own output.
+_Filter = TypeVar("_Filter", RecordFilter, AuditFilter)
+_Page = TypeVar("_Page", RecordPage, AuditPage)
 
 Reason = Annotated[str, typer.Option(help="What you checked. It stays in the audit trail.")]
 Route = Annotated[str | None, typer.Option(help="A route's name.")]
@@ -57,12 +60,17 @@ Cursor = Annotated[str | None, typer.Option(help="Where the page before ended.")
 Time = Annotated[
     str | None, typer.Option(metavar="TIME", help="Of the first claim; ISO 8601, with a zone.")
 ]
+EntryTime = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Of the entry; ISO 8601, with a zone.")
+]
+Everything = Annotated[bool, typer.Option("--all", help="Every page.")]
 
 
 def _command(name: str) -> Callable[[_Job], None]:
     """Makes a command of a function that takes an `Operator` and flags, and returns a view.
 
-    The command also gets the flags that all of them share, and prints the view or the error.
+    The command also gets the flags that all of them share, and prints the view or the error. A
+    function that prints for itself can take the shared `as_json`.
     """
 
     def register(job: _Job) -> None:
@@ -75,12 +83,16 @@ def _command(name: str) -> Callable[[_Job], None]:
             **flags: Any,
         ) -> None:
             overrides = {"database_url": database_url, "data_dir": data_dir}
+            if "as_json" in inspect.signature(job).parameters:
+                flags["as_json"] = as_json
             _run(partial(job, **flags), load(config, overrides, needs_upstream=False), as_json)
 
         # Typer reads a command's flags from its signature.
         _operator, *own = inspect.signature(job).parameters.values()
         *shared, _flags = inspect.signature(command).parameters.values()
-        vars(command)["__signature__"] = inspect.Signature(own + shared)
+        vars(command)["__signature__"] = inspect.Signature(
+            [each for each in own if each.name != "as_json"] + shared
+        )
         command.__doc__ = job.__doc__
         records.command(name)(command)
 
@@ -88,7 +100,7 @@ def _command(name: str) -> Callable[[_Job], None]:
 
 
 def _run(job: _Job, settings: Settings, as_json: bool) -> None:
-    async def as_system_user(store: Store) -> View:
+    async def as_system_user(store: Store) -> View | None:
         if await store.schema.pending_migrations():
             raise SetupError(
                 "This database lacks the proxy's tables, or their latest changes. Check that it "
@@ -103,6 +115,8 @@ def _run(job: _Job, settings: Settings, as_json: bool) -> None:
             raise SetupError(error.detail) from None
         typer.echo(error.body() if as_json else printable(error.detail), err=not as_json)
         raise typer.Exit(2 if error.code == "invalid" else 1) from None
+    if view is None:
+        return
     # json.dumps escapes all but printable ASCII, so this too is safe on a terminal.
     lines = [json.dumps(view.model_dump(mode="json"))] if as_json else records_text.lines(view)
     typer.echo("\n".join(lines))
@@ -119,42 +133,43 @@ async def list_records(
     key: Key = None,
     route: Route = None,
     remembered: Annotated[
-        str | None, typer.Option(metavar="NAME:VALUE", help="Open records with this value.")
+        str | None, typer.Option(metavar="NAME:VALUE", help="Records with this value.")
     ] = None,
-    attempt: Annotated[str | None, typer.Option(help="The open record with this attempt.")] = None,
+    attempt: Annotated[str | None, typer.Option(help="The record with this attempt.")] = None,
+    cause: Annotated[str | None, typer.Option(help="Doubts whose cause has this text.")] = None,
     since: Time = None,
     until: Time = None,
     limit: Limit = DEFAULT_LIMIT,
     cursor: Cursor = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every page.")] = False,
+    everything: Everything = False,
 ) -> RecordPage:
     """List open records, oldest first, and then completed ones.
 
     Example: records list --state in_doubt --remembered order:A-17
     """
     given = _given(state=state, key=key, route=route, remembered=remembered, attempt=attempt)
-    given |= _given(
-        since=since, until=until, limit=MAX_LIMIT if everything else limit, cursor=cursor
-    )
-    wanted = RecordFilter.parse(given)
-    page = await operator.records(wanted)
-    while page.next and (everything or len(page.records) < limit):
-        left = MAX_LIMIT if everything else limit - len(page.records)
-        more = await operator.records(
-            wanted.model_copy(update={"cursor": page.next, "limit": left})
-        )
-        page.records += more.records
-        page.next = more.next
-    return page
+    given |= _given(cause=cause, since=since, until=until, limit=limit, cursor=cursor)
+    found = RecordPage(records=[], next=None)
+    async for page in _pages(operator.records, RecordFilter.parse(given), everything):
+        found.records += page.records
+        found.next = page.next
+    return found
 
 
 @_command("show")
-async def show(operator: Operator, record: Id) -> RecordView:
-    """Show one record: why it is in doubt, and what to look up at the backend.
+async def show(operator: Operator, record: Id, as_json: bool = False) -> RecordView | None:
+    """Show one record: its claim, its doubt, its last probe and every decision on it.
 
     Example: records show "$ID"
     """
-    return await operator.record(record)
+    shown = await operator.record(record)
+    if as_json:
+        return shown
+    typer.echo("\n".join(records_text.lines(shown)))
+    typer.echo()
+    pages = _pages(operator.audit, AuditFilter.parse({"record": record}), everything=True)
+    await records_audit.write_table(pages, sys.stdout, if_none="No decisions.")
+    return None
 
 
 @_command("release")
@@ -182,7 +197,9 @@ async def complete(
     reason: Reason,
     status: Annotated[int, typer.Option(help="The status that retries will get.")],
     header: Header = None,
-    body: Annotated[str | None, typer.Option(help="The body that retries will get.")] = None,
+    body: Annotated[
+        str | None, typer.Option(help="Their body. {order} and the like are filled in.")
+    ] = None,
     body_file: Annotated[
         typer.FileBinaryRead | None, typer.Option(help="Read the body from a file; - for stdin.")
     ] = None,
@@ -299,14 +316,48 @@ async def settle(
 
 @_command("audit")
 async def audit(
-    operator: Operator, key: Key = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
-) -> AuditPage:
+    operator: Operator,
+    key: Key = None,
+    route: Route = None,
+    actor: Annotated[str | None, typer.Option(help="An operator's name, or probe.")] = None,
+    action: Annotated[str | None, typer.Option(help="Such as release, or late_success.")] = None,
+    since: EntryTime = None,
+    until: EntryTime = None,
+    limit: Limit = DEFAULT_LIMIT,
+    cursor: Cursor = None,
+    everything: Everything = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
+    as_json: bool = False,
+) -> None:
     """List what operators and probes decided, newest first.
 
-    Example: records audit --key order-7
+    Example: records audit --since 2026-03-01T00:00Z --action release --all --csv
     """
-    wanted = _given(key=key, limit=limit, cursor=cursor)
-    return await operator.audit(AuditFilter.parse(wanted))
+    if as_csv and as_json:
+        raise typer.BadParameter("expected --csv or --json, but not both")
+    given = _given(key=key, route=route, actor=actor, action=action, since=since, until=until)
+    wanted = AuditFilter.parse(given | _given(limit=limit, cursor=cursor))
+    pages = _pages(operator.audit, wanted, everything)
+    if as_csv:
+        await records_audit.write_csv(pages, sys.stdout)
+    elif as_json:
+        await records_audit.write_json(pages, sys.stdout)
+    else:
+        await records_audit.write_table(pages, sys.stdout)
+
+
+async def _pages(
+    read: Callable[[_Filter], Awaitable[_Page]], wanted: _Filter, everything: bool
+) -> AsyncIterator[_Page]:
+    """A page may be short, so this reads on until it has the filter's `limit`, or everything."""
+    left, cursor = wanted.limit, wanted.cursor
+    while True:
+        limit = MAX_LIMIT if everything else left
+        page = await read(wanted.model_copy(update={"cursor": cursor, "limit": limit}))
+        yield page
+        left -= len(page.records if isinstance(page, RecordPage) else page.entries)
+        if not (cursor := page.next) or (left <= 0 and not everything):
+            return
 
 
 @_command("resume")

@@ -6,7 +6,7 @@ from functools import singledispatch
 
 from rich.cells import cell_len
 
-from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
+from proxy.admin.views import BulkResult, BulkResults, Decided, Entry, RecordPage, RecordView, View
 from proxy.cli.records_settle import SettlementPlan
 from proxy.doubts.reports.plan import NOT_IN_REPORT
 from proxy.errors import printable
@@ -16,7 +16,7 @@ _CONSEQUENCES = {
     "release": "Released {}. Its next retry will reach the backend.",
     "complete": "Completed {}. Its retries will get the answer that you gave.",
     "erase": "Erased the answer of {}. The key stays taken, and its retries will get 410.",
-    "reopen": "Reopened {}. It is in doubt until a person decides.",
+    "reopen": "Reopened {}. It is in doubt until a person decides. Its new id is {id}",
 }
 
 
@@ -29,7 +29,7 @@ def lines(view: View) -> Iterator[str]:
 def _records(page: RecordPage) -> Iterator[str]:
     rows = [
         (
-            _time(each.claimed_at),
+            time_text(each.claimed_at),
             each.state,
             str(each.status or "-"),
             each.key,
@@ -39,31 +39,10 @@ def _records(page: RecordPage) -> Iterator[str]:
         for each in page.records
     ]
     if rows:
-        yield from _table([("CLAIMED", "STATE", "STATUS", "KEY", "REQUEST", "ID"), *rows])
+        yield from table([("CLAIMED", "STATE", "STATUS", "KEY", "REQUEST", "ID"), *rows])
     else:
         yield "No records match."
-    yield from _continuation(page.next)
-
-
-@lines.register
-def _audit(page: AuditPage) -> Iterator[str]:
-    rows = [
-        (
-            _time(each.at),
-            each.actor,
-            f"{each.action} (forced)" if each.forced else each.action,
-            each.key,
-            each.route,
-            each.attempt,
-            each.reason,
-        )
-        for each in page.entries
-    ]
-    if rows:
-        yield from _table([("AT", "ACTOR", "ACTION", "KEY", "ROUTE", "ATTEMPT", "REASON"), *rows])
-    else:
-        yield "No entries match."
-    yield from _continuation(page.next)
+    yield from continuation(page.next)
 
 
 @lines.register
@@ -77,19 +56,32 @@ def _record(record: RecordView) -> Iterator[str]:
         elif isinstance(value, bool):
             rows.append((name, "yes" if value else "no"))
         elif value is not None:
-            rows.append((name, _time(value) if isinstance(value, datetime) else value))
-    return _table([(name, str(value)) for name, value in rows])
+            rows.append((name, time_text(value) if isinstance(value, datetime) else value))
+    return table([(name, str(value)) for name, value in rows])
 
 
 @lines.register
 def _decided(decided: Decided) -> Iterator[str]:
-    yield _CONSEQUENCES[decided.action].format(printable(decided.key))
+    if decided.decided:
+        yield printable(f"{decided.key}: {_already_erased(decided.decided)}")
+    else:
+        yield _CONSEQUENCES[decided.action].format(printable(decided.key), id=decided.id)
+
+
+def _already_erased(entry: Entry) -> str:
+    return f"{entry.actor} had already erased it, at {time_text(entry.at)}: {entry.reason}"
+
+
+def _remark(result: BulkResult) -> str:
+    if result.ok and result.decided:
+        return _already_erased(result.decided)
+    return f"Its new id is {result.new_id}" if result.new_id else result.detail or ""
 
 
 @lines.register
 def _results(bulk: BulkResults) -> Iterator[str]:
-    rows = [(e.action, e.key or e.id, e.code or "ok", e.detail or "") for e in bulk.results]
-    yield from _table([("ACTION", "KEY", "RESULT", ""), *rows])
+    rows = [(e.action, e.key or e.id, e.code or "ok", _remark(e)) for e in bulk.results]
+    yield from table([("ACTION", "KEY", "RESULT", ""), *rows])
     applied = f"{sum(each.ok for each in bulk.results):,} of {len(rows):,}"
     yield (
         f"\n{applied} would apply. Nothing has changed."
@@ -106,7 +98,7 @@ def _plan(plan: SettlementPlan) -> Iterator[str]:
         for e in sorted(listed, key=lambda each: (each.ok is False, each.action))
     ]
     if rows:
-        yield from _table([("ACTION", "VALUE", "KEY", "ID", "WHY"), *rows])
+        yield from table([("ACTION", "VALUE", "KEY", "ID", "WHY"), *rows])
         yield ""
     yield f"The report has {plan.rows:,} rows, of which {plan.rows_picked:,} may complete a doubt."
     verbs = (
@@ -125,23 +117,23 @@ def _plan(plan: SettlementPlan) -> Iterator[str]:
     if oldest := plan.oldest_release:
         yield printable(
             f"The oldest release is {oldest.value} (key {oldest.key}), claimed at "
-            f"{_time(oldest.claimed_at)}. The report must reach back that far."
+            f"{time_text(oldest.claimed_at)}. The report must reach back that far."
         )
     yield from (printable(f"Warning: {each}") for each in plan.warnings)
     if not plan.applied:
         yield "Nothing has changed. To carry this out, add --apply."
 
 
-def _continuation(cursor: str | None) -> Iterator[str]:
+def continuation(cursor: str | None) -> Iterator[str]:
     if cursor:
         yield f"\nFor more, add: --cursor {cursor}"
 
 
-def _time(moment: datetime) -> str:
+def time_text(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}Z"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Every cell is escaped here: keys, paths and reasons come from outsiders."""
     cells = [[printable(cell) for cell in row] for row in rows]
     columns = zip(*cells, strict=True)

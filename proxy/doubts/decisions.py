@@ -49,6 +49,7 @@ class ManualDecision(NamedTuple):
     action: Action
     id: bytes
     attempt: str
+    reopened_at: datetime | None = None  # the record's, when the decision was prepared
     force: bool = False  # only for `release`
     response: Response | None = None  # only for `complete`
     unless_reopened: bool = False  # a report must not overrule the person who reopened a record
@@ -65,7 +66,8 @@ class Rejection(NamedTuple):
 class DecisionResult(NamedTuple):
     record: RecordDetails | None  # as it was before the decision
     rejection: Rejection | None = None
-    earlier: AuditEntry | None = None  # the earlier decision that caused the rejection
+    earlier: AuditEntry | None = None  # the decision that caused the rejection, or had erased it
+    reopened_at: datetime | None = None  # the record's new one, after `reopen`
 
 
 _NO_RECORD = Rejection(
@@ -75,6 +77,9 @@ _NEW_ATTEMPT = Rejection(
     "not_found", "id: that attempt is over, and its key has a new one. Look it up again.", True
 )
 _REOPENED = Rejection("wrong_state", "It has been reopened, so it is left to a person.", True)
+_STALE = Rejection(
+    "not_found", "id: the record has since been reopened, and has a new id. Look it up again.", True
+)
 _COMPLETED_BY_BACKEND = Rejection("wrong_state", "The backend's own answer cannot be reopened.")
 _CHANGED = Rejection("wrong_state", "The record changed just now. Look at it again.")
 
@@ -123,9 +128,19 @@ class DecisionRunner:
                 again = _check(decisions[index], records.get(decisions[index].id))
                 if again.rejection:
                     results[index] = again
+                elif decisions[index].action == "erase":
+                    results[index] = await self._as_already_erased(decisions[index], again)
             return await _with_earlier_decisions(self._store, decisions, results)
         except Unavailable:
             return results
+
+    async def _as_already_erased(
+        self, decision: ManualDecision, result: DecisionResult
+    ) -> DecisionResult:
+        """Erasing again succeeds, but names the person who really erased the record."""
+        erasures = await self._store.search.last_decisions([decision.id], ["erase"])
+        earlier = erasures.get((decision.id, decision.attempt))
+        return result._replace(earlier=earlier, rejection=None if earlier else _CHANGED)
 
     async def _apply_one(
         self, decision: ManualDecision, record: RecordDetails | None
@@ -134,19 +149,21 @@ class DecisionRunner:
         if result.rejection or record is None:
             return result
         try:
-            if not await self._write(decision, record):
+            if not (written := await self._write(decision, record)):
                 return DecisionResult(record, _CHANGED)
         except Unavailable as error:  # A write that timed out may still commit.
             return DecisionResult(record, _outage(error, MAYBE_RECORDED))
         fields = {"action": decision.action, "actor": self._actor, "key": record.key}
         forced = {"force": decision.force} if decision.action == "release" else {}
         log.info("an operator decided", **fields, **forced)
-        return result
+        return result._replace(reopened_at=written) if isinstance(written, datetime) else result
 
-    async def _write(self, decision: ManualDecision, record: RecordDetails) -> bool:
+    async def _write(
+        self, decision: ManualDecision, record: RecordDetails
+    ) -> bool | datetime | None:
         table = self._store.decisions
         audited = Decision(
-            decision.id, decision.attempt, self._actor, self._reason, decision.unless_reopened
+            decision.id, decision.attempt, self._actor, self._reason, decision.reopened_at
         )
         match decision.action:
             case "release":
@@ -165,30 +182,41 @@ class DecisionRunner:
         return {record.id: record for record in records}
 
 
-async def look_up(store: Store, record_id: bytes, attempt: str) -> DecisionResult:
-    """One attempt's record or, if the attempt is over, what became of it."""
+async def look_up(
+    store: Store, record_id: bytes, attempt: str, reopened_at: datetime | None
+) -> DecisionResult:
+    """The record that a public id names or, if the id is out of date, what became of it."""
     records = await store.search.details([record_id])
-    if records and records[0].attempt == attempt:
-        return DecisionResult(records[0])
+    record = records[0] if records else None
+    if not (rejection := _check_id(record, attempt, reopened_at)):
+        return DecisionResult(record)
     earlier = (await store.search.last_decisions([record_id])).get((record_id, attempt))
-    return _citing(earlier, DecisionResult(None, _NEW_ATTEMPT if records else _NO_RECORD))
+    return _citing(earlier, DecisionResult(None, rejection))
+
+
+def _check_id(
+    record: RecordDetails | None, attempt: str, reopened_at: datetime | None
+) -> Rejection | None:
+    if record is None:
+        return _NO_RECORD
+    if record.attempt != attempt:
+        return _NEW_ATTEMPT
+    return _STALE if record.reopened_at != reopened_at else None
 
 
 def _check(decision: ManualDecision, record: RecordDetails | None) -> DecisionResult:
     """The same conditions as in proxy/store/sql/decisions.sql, with a message for each."""
-    rejection = None
-    if record is None:
-        rejection = _NO_RECORD
-    elif record.attempt != decision.attempt:
-        rejection = _NEW_ATTEMPT
-    elif after(record.state, _EVENTS[decision.action]) is None:
+    rejection = _check_id(record, decision.attempt, decision.reopened_at)
+    if rejection is _STALE and decision.unless_reopened:
+        rejection = _REOPENED
+    if rejection or record is None:
+        return DecisionResult(record, rejection)
+    if after(record.state, _EVENTS[decision.action]) is None:
         state = record.state.public.replace("_", " ")
         detail = f"{_STATE_REQUIRED[decision.action]}, and this one is {state}."
         rejection = Rejection("wrong_state", detail, may_follow_decision=True)
     elif decision.action == "reopen" and not record.can_reopen:
         rejection = _COMPLETED_BY_BACKEND
-    elif decision.unless_reopened and record.reopened_at:
-        rejection = _REOPENED
     elif decision.action == "release" and record.release_needs_force and not decision.force:
         rejection = Rejection("force_required", _why_force_is_needed(record))
     return DecisionResult(record, rejection)

@@ -1,10 +1,12 @@
 """Writing the decisions of probes and operators, and noting a success that came too late.
 
 Each decision returns True if it applied, and it is then in the audit trail. It returns False if the
-record is gone, has a new attempt, or is in the wrong state.
+record is gone, has a new attempt, has been reopened since the decision was prepared, or is in the
+wrong state.
 """
 
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -14,7 +16,7 @@ from proxy.messages import Response
 from proxy.store import statements
 from proxy.store.batcher import Batchers
 from proxy.store.citus import Nodes
-from proxy.store.database import Unavailable
+from proxy.store.database import Row, Unavailable
 from proxy.store.events import Events
 from proxy.store.vault import Vault
 
@@ -26,7 +28,10 @@ class Decision(NamedTuple):
     attempt: str
     actor: str
     reason: str
-    unless_reopened: bool = False  # Probes and reports leave a reopened record to a person.
+    # The record's, when the decision was prepared. Probes and reports give none, and so they leave
+    # a reopened record to a person.
+    reopened_at: datetime | None = None
+    unless_reopened: bool = False  # Not read: giving no `reopened_at` has this effect.
 
 
 class Decisions:
@@ -45,16 +50,19 @@ class Decisions:
         row = {**decision._asdict(), "status": response.status, "answer": sealed, "ttl_s": ttl_s}
         return await self._completions.of(decision.id).submit(row, len(sealed))
 
-    async def reopen(self, decision: Decision) -> bool:
-        """Takes back a completion by a probe or an operator, and never the backend's own."""
-        is_reopened = await self._decide("reopen_if_decided", decision)
-        if is_reopened:
+    async def reopen(self, decision: Decision) -> datetime | None:
+        """Takes back a completion by a probe or an operator, and never the backend's own.
+
+        Returns the record's new `reopened_at`, or None if the decision did not apply.
+        """
+        if rows := await self._decide("reopen_if_decided", decision):
             with suppress(Unavailable):  # The next scan makes up for it.
                 await self._events.queue_opened([decision.id])
-        return is_reopened
+        return rows[0]["reopened_at"] if rows else None
 
     async def erase(self, decision: Decision) -> bool:
-        return await self._decide("erase_if_completed", decision)
+        """Also returns False if somebody has already erased it."""
+        return bool(await self._decide("erase_if_completed", decision))
 
     async def note_late_success(self, claim: Claim, status: int) -> tuple[int | None, bool] | None:
         """Marks the attempt's record as paid, so that only force frees it.
@@ -83,14 +91,19 @@ class Decisions:
         rows = [{**each, "entry": uuid4().hex} for each in batch]
         columns = {column: [row[column] for row in rows] for column in rows[0]}
         ids = columns.pop("id")
+        del columns["unless_reopened"]
         # A doubt may be settled before the background job has sent its event, so queue that first.
         await self._events.announce_all(ids)
         statement = SQL[name](ids=ids, record_id=ids, **columns)
         applied = {entry.hex for (entry,) in await self._database.fetch_at_once(*statement)}
         return [row["entry"] in applied for row in rows]
 
-    async def _decide(self, name: str, decision: Decision) -> bool:
+    async def _decide(self, name: str, decision: Decision) -> list[Row]:
         statement = SQL[name](
-            id=decision.id, attempt=decision.attempt, actor=decision.actor, reason=decision.reason
+            id=decision.id,
+            attempt=decision.attempt,
+            actor=decision.actor,
+            reason=decision.reason,
+            reopened_at=decision.reopened_at,
         )
-        return bool(await self._database.fetch(*statement))
+        return await self._database.fetch(*statement)

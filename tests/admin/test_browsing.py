@@ -116,6 +116,35 @@ async def test_the_audit_trail_is_paged_newest_first_and_outlives_its_records(de
     assert of_key == [entries[:2], entries[2:3]]
 
 
+async def test_the_trail_is_filtered_through_short_pages(desk, monkeypatch):
+    monkeypatch.setattr(search, "ROWS_EXAMINED_PER_PAGE", 7)
+    await desk.decide("release", await desk.put("rare", route="refunds"))
+    await desk.sql("UPDATE idempotency_audit SET at = now() - interval '2 days'")
+    await crowd.fill(desk.database_url, 200, one_in_doubt_of=1000)
+
+    async def found(**query):
+        return [entry for page in await pages(desk, "audit", "entries", **query) for entry in page]
+
+    *others, rare = await found()
+    for query in ({"actor": "alice"}, {"action": "release"}, {"route": "refunds"}):
+        assert await found(**query) == [rare]
+    assert await found(actor="probe", limit=3) == await found(since=others[-1]["at"]) == others
+    assert await found(since=rare["at"], until=rare["at"]) == [rare]
+    assert await found(key="rare", actor="probe") == []
+    assert (await desk.api("GET", "/api/audit?action=released")).status == 400
+
+
+async def test_doubts_are_filtered_by_the_cause_that_they_show(desk):
+    await desk.put("gateway", why="the backend answered 502")
+    await desk.put("silent", "lapsed")
+    await desk.decide("complete", await desk.put("settled", why="a 502"), status=201)
+    assert await desk.keys(cause="502") == await desk.keys(cause="The Backend") == ["gateway"]
+    assert await desk.keys(cause="fell silent") == ["silent"]
+    assert await desk.keys(cause="%") == await desk.keys(cause="502", key="settled") == []
+    [settled] = (await desk.get("records", key="settled"))["records"]
+    assert (settled["doubt_reason"], settled["past_doubt_reason"]) == (None, "a 502")
+
+
 async def test_remembered_values_open_with_the_keys_in_force(desk):
     old, new = (base64.b64encode(bytes([number]) * 32).decode() for number in (1, 2))
     desk.reload(encryption={"keys": [old]})

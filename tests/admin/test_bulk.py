@@ -5,7 +5,9 @@ import json
 import random
 import time
 
+from proxy.admin.views import parse_id
 from proxy.store.decisions import Decision
+from proxy.store.vault import Vault
 from tests.admin import crowd
 from tests.admin.desk import WHY
 
@@ -64,7 +66,9 @@ async def test_the_store_asks_for_force_just_when_the_listing_says_so(desk):
     await desk.sql("UPDATE idempotency_records SET late_status = 201 WHERE key LIKE '% late'")
     store = desk.context.store
     for row in [each async for each in store.search.open_records(None)]:
-        is_released = await store.decisions.release(Decision(row.id, row.attempt, "alice", "why"))
+        is_released = await store.decisions.release(
+            Decision(row.id, row.attempt, "alice", "why", row.reopened_at)
+        )
         assert is_released != row.release_needs_force, row.key
 
 
@@ -95,8 +99,9 @@ async def test_only_a_decided_completion_is_reopened(desk):
     listed = (await desk.get("records"))["records"]
     assert {each["key"]: each["can_reopen"] for each in listed} == {"key": True, "paid": False}
     assert "backend's own" in (await desk.decide("reopen", backends)).json["detail"]
-    assert (await desk.decide("reopen", record)).json["state"] == "in_doubt"
-    shown = await desk.get(f"records/{record}")
+    reopened = (await desk.decide("reopen", record)).json
+    assert reopened["state"] == "in_doubt"
+    shown = await desk.get(f"records/{reopened['id']}")
     assert (shown["state"], shown["status"], shown["probed_at"]) == ("in_doubt", None, None)
     assert shown["reopened_at"] and "taken back" in shown["doubt_reason"]
 
@@ -116,10 +121,55 @@ async def test_the_loser_learns_who_decided_what_and_when(desk):
         assert (result["decided"], result["key"]) == (entry, action)
 
 
-async def test_erasing_twice_is_one_decision(desk):
+async def test_a_reopened_record_has_a_new_id_and_the_old_one_is_told_who_decided(desk):
+    old = await desk.put("key")
+    attempt = (await desk.get(f"records/{old}"))["attempt"]
+    await desk.decide("complete", old, status=201)
+    [result] = await bulk(desk, [{"id": old, "action": "reopen"}])
+    new = result["new_id"]
+    assert (await desk.get(f"records/{new}"))["attempt"] == attempt
+    [reopening] = (await desk.get("audit", action="reopen"))["entries"]
+    assert reopening["record"] == old != new
+
+    before = await desk.snapshot()
+    for result in await bulk(desk, [{"id": old} | order for order in ORDERS]):
+        assert (result["code"], result["decided"]) == ("not_found", reopening)
+    assert (await desk.api("GET", f"/api/records/{old}")).json["decided"] == reopening
+    assert (await desk.decide("release", old + "_" * 11)).status == 404
+    assert await desk.snapshot() == before
+
+    await desk.decide("complete", new, status=402)
+    entries = (await desk.get("audit", record=old))["entries"]
+    assert [(e["record"], e["status"]) for e in entries] == [(new, 402), (old, None), (old, 201)]
+
+
+async def test_erasing_twice_is_one_decision_and_the_second_is_told_whose(desk):
     record = await desk.put("key", "completed")
-    assert [(await desk.decide("erase", record)).status for _ in range(2)] == [200, 200]
-    assert len((await desk.get("audit"))["entries"]) == 1
+    replies = await asyncio.gather(*(desk.decide("erase", record) for _ in range(2)))
+    assert [reply.status for reply in replies] == [200, 200]
+    [entry] = (await desk.get("audit"))["entries"]
+    assert sorted((reply.json["decided"] for reply in replies), key=bool) == [None, entry]
+
+
+async def test_a_completion_is_filled_in_from_its_record_and_values_stay_text(desk):
+    desk.reload(routes=[{"path": "/payments", "remember": {"order": "body:reference"}}])
+    template = {
+        "status": 303,
+        "headers": {"Location": "/orders/{order}", "X-Key": "{key}"},
+        "body": '{"order": "{order}", "link": "/{id}"}',
+    }
+    single = await desk.put("single", remembered={"order": 'A/"{key}'})
+    assert (await desk.decide("complete", single, **template)).status == 200
+    [[stored]] = await desk.sql("SELECT answer FROM idempotency_records")
+    response = Vault().open_response(*parse_id(single)[:2], 303, stored)
+    assert response.headers == [(b"Location", b"/orders/A%2F%22%7Bkey%7D"), (b"X-Key", b"single")]
+    assert json.loads(response.body) == {"order": 'A/"{key}', "link": "/{id}"}
+
+    keys = {"good": {"order": "A-1"}, "no order": None, "two\r\nlines": {"order": "A-2"}}
+    ids = [await desk.put(key, remembered=values) for key, values in keys.items()]
+    results = await bulk(desk, [{"id": each, "action": "complete"} | template for each in ids])
+    assert [each["code"] for each in results] == [None, "invalid", "invalid"]
+    assert "no value for {order}" in results[1]["detail"]
 
 
 async def longest_hold_of_the_loop(work):

@@ -75,6 +75,7 @@ async def test_of_simultaneous_decisions_one_wins(desk):
 
 async def test_a_decision_whose_audit_entry_fails_is_not_made(desk):
     doubtful, paid = await desk.put("doubtful"), await desk.put("paid", "completed")
+    await desk.context.store.events.find_opened()  # or the first decision would count the doubt
     await desk.sql("ALTER TABLE idempotency_audit ADD CHECK (false)")
     before = await desk.snapshot()
     for action, order in ORDERS.items():

@@ -27,6 +27,10 @@ class Counting:
         return after - before
 
 
+def find_by_values(search, limit, name, values):
+    return search.find_by_values(name, values)
+
+
 async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
     rare = search.ROWS_EXAMINED_PER_PAGE + 200
     cases = [
@@ -35,6 +39,9 @@ async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
         (Search.list_records, {"query": SearchQuery(state="completed")}, 100),
         (Search.list_records, {"query": SearchQuery(state="in_flight")}, rare),
         (Search.list_records, {"query": SearchQuery(state="completed", route="none")}, rare),
+        (Search.list_records, {"query": SearchQuery(remembered=("order", "A-77"))}, 10),
+        (find_by_values, {"name": "order", "values": ["A-77", "A-78"]}, 10),
+        (find_by_values, {"name": "key", "values": ["key-77", "key-78"]}, 10),
         (Search.list_audit, {}, 100),
         (Search.list_audit, {"query": AuditQuery(["key-71", "KEY-71"])}, 10),
         (Search.list_records, {"query": SearchQuery(attempt=crowd.attempt_of("key-77"))}, 10),
@@ -53,8 +60,3 @@ async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
     for counts in (with_early_plans, await measure()):
         for count, (_, given, most) in zip(counts, cases, strict=True):
             assert 0 < count <= most, given
-
-    # This plan depends on the table's size, so it is right from the first ANALYZE on.
-    cases[:] = [(Search.list_records, {"query": SearchQuery(remembered=("order", "A-77"))}, 10)]
-    [count] = await measure()
-    assert 0 < count <= 10

@@ -1,11 +1,13 @@
 """`idempotency-proxy records`, as a process."""
 
+import csv
 import json
 import os
 import pwd
 
 from proxy.admin.views import parse_id
 from proxy.store.vault import Vault
+from tests.admin import crowd
 from tests.rig import Proxy, run
 
 HOSTILE = "\x1b]0;owned\x07\x9b2J\u202e[bold]x[/bold]\r\nfake row"
@@ -50,7 +52,7 @@ async def test_an_answer_is_given_from_a_file(desk, tmp_path):
     file.write_bytes(b"\xef\xbb\xbf" + body)  # as Notepad saves it
     assert (await desk.cli(*complete, "-H", "Location: /p/1?a:b")).returncode == 0
     [[stored]] = await desk.sql("SELECT answer FROM idempotency_records")
-    answer = Vault().open_response(*parse_id(record), 201, stored)
+    answer = Vault().open_response(*parse_id(record)[:2], 201, stored)
     assert (answer.headers, answer.body) == ([(b"Location", b"/p/1?a:b")], body)
 
 
@@ -62,6 +64,25 @@ async def test_hostile_text_cannot_steer_the_terminal(desk):
     for result, times in ((listed, 2), (shown, 3), (erased, 1), (trail, 2)):
         assert result.stdout.count(SHOWN) == times
         assert result.stdout.replace("\n", "").isprintable()
+
+
+async def test_the_whole_trail_is_exported_and_users_text_stays_text(desk):
+    await crowd.fill(desk.database_url, 10_100, one_in_doubt_of=1000)  # more than one page
+    record = await desk.put("0017")
+    await desk.decide("complete", record, status=402, reason='=SUM(A1), "x";@y\r\n-1')
+    first, *rest = csv.DictReader((await desk.cli("audit", "--all", "--csv")).stdout.splitlines())
+    assert (first["key"], first["status"], first["actor"]) == ("'0017", "402", "alice")
+    assert first["reason"] == "'" + r'=SUM(A1), "x";@y\r\n-1'
+    assert len({row["record"] for row in rest}) == len(rest) == 1010
+
+    filters = ("--actor", "probe", "--action", "complete", "--route", "payments")
+    listed = json.loads((await desk.cli("audit", "--all", "--json", *filters)).stdout)
+    assert [each["record"] for each in listed["entries"]] == [row["record"] for row in rest]
+    assert "--all" in (await desk.cli("audit", "--csv")).stderr
+
+    new_id = (await desk.cli("reopen", record, "--reason", "wrong order")).stdout.split()[-1]
+    shown = (await desk.cli("show", new_id)).stdout
+    assert all(text in shown for text in ("claimed_at", "taken back", "wrong order", "=SUM"))
 
 
 async def test_the_wrong_database_is_named_as_such(database_url):

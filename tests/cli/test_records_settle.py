@@ -33,7 +33,7 @@ def cli(desk, monkeypatch):
 
 
 async def response_of(desk, record):
-    record_id, attempt = parse_id(record)
+    record_id, attempt, _ = parse_id(record)
     query = "SELECT status, answer FROM idempotency_records WHERE id = $1"
     [[status, stored]] = await desk.sql(query, record_id)
     return Vault().open_response(record_id, attempt, status, stored)

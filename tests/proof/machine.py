@@ -46,6 +46,7 @@ class Records(RuleBasedStateMachine):
         self.expected = {key: Expected(tried) for key in KEYS}
         self.winners = {key: [] for key in KEYS}  # each attempt, with the record as it was read
         self.audited = []
+        self.reopened_at = {}  # by attempt
         self.run(self._open())
 
     async def _open(self):
@@ -153,7 +154,8 @@ class Records(RuleBasedStateMachine):
     def decide(self, lags, action):
         action, _, force = action.partition(" ")
         for expected, claim, _ in self.attempts(lags):
-            decision = Decision(claim.id, claim.attempt, "alice", "a reason")
+            reopened_at = self.reopened_at.get(claim.attempt)
+            decision = Decision(claim.id, claim.attempt, "alice", "a reason", reopened_at)
             if action == "release":
                 step = self.store.decisions.release(decision, force=bool(force))
                 too_soon = expected.owner_may_still_send and not force
@@ -171,9 +173,12 @@ class Records(RuleBasedStateMachine):
                 allowed = expected.apply(Event.REOPEN, claim.attempt)
             else:
                 step, is_news = self.store.decisions.erase(decision), expected.response is not None
-                allowed = expected.apply(Event.ERASE, claim.attempt)
-            assert self.run(step) == allowed
-            if allowed and (action != "erase" or is_news):
+                allowed = expected.apply(Event.ERASE, claim.attempt) and is_news
+            result = self.run(step)
+            assert bool(result) == allowed
+            if allowed and action == "reopen":
+                self.reopened_at[claim.attempt] = result
+            if allowed:
                 self.audited.append((action, claim.attempt))
 
     @rule()

@@ -22,7 +22,9 @@ from proxy.rules.rule import Rule
 from tests.rules import support
 
 PROXIES = 2
+REOPENINGS = 2  # of one record
 
+_DECISIONS = (Event.SETTLE_PAID, Event.SETTLE_UNPAID, Event.REOPEN)
 _RULE = support.rule()
 _CALLER = support.identity(_RULE, "key")
 # What an ordinary stack may answer, by what became of the request.
@@ -57,7 +59,9 @@ class Attempt(NamedTuple):
     claim_on_its_way: bool = True
     request: str = "unsent"  # then "on its way", and "charged" or "void"
     overdue: bool = False  # deadline + absent_after has passed
-    told: frozenset = frozenset()  # the events that are on their way to the database
+    # The events that are on their way to the database. An operator's also names the id that it was
+    # prepared under, by how often the record had been reopened. An owner's has None there.
+    told: frozenset = frozenset()
 
 
 class World(NamedTuple):
@@ -65,6 +69,7 @@ class World(NamedTuple):
     holder: int | None = None  # the attempt that the record names
     attempts: tuple[Attempt, ...] = ()
     is_decided: bool = False  # completed by the operator, and so open to reopening
+    reopenings: int = 0  # of the holder's record; each gives it a new public id
 
     @property
     def charges(self):
@@ -73,7 +78,8 @@ class World(NamedTuple):
     def changed(self, number, *, tell=None, **fields):
         attempt = self.attempts[number]
         if tell:
-            fields["told"] = attempt.told | {tell}
+            seen = self.reopenings if tell in _DECISIONS else None
+            fields["told"] = attempt.told | {(tell, seen)}
         attempts = list(self.attempts)
         attempts[number] = attempt._replace(**fields)
         return self._replace(attempts=tuple(attempts))
@@ -85,7 +91,8 @@ class World(NamedTuple):
             return None
         holder = number if event is Event.CLAIM else self.holder
         holder = None if state is State.ABSENT else holder
-        return World(state, holder, self.attempts, event is Event.SETTLE_PAID)
+        reopenings = 0 if state is State.ABSENT else self.reopenings + (event is Event.REOPEN)
+        return World(state, holder, self.attempts, event is Event.SETTLE_PAID, reopenings)
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,10 @@ class Model:
     attempts: int = 3
     rule: Rule = _RULE
     operator_errs: bool = False  # may complete a record that was never paid, and reopen any
+    # The operator may release a paid record, but a colleague who knows better completes it first,
+    # and it is reopened later. That release is still on its way.
+    release_is_overruled: bool = False
+    ids_change: bool = True  # the safeguard: a reopening gives the record a new public id
     # The two things that the promise assumes.
     nothing_is_sent_late: bool = True
     operator_waits: bool = True
@@ -120,8 +131,10 @@ class Model:
                     yield "the claim wins", won.changed(number, owner="cleared", tell=Event.RENEW)
             else:
                 yield "the claim loses", arrived.changed(number, owner="gone")
-        for event in sorted(attempt.told):
-            if following := world.recorded(event, number):
+        for event, seen in sorted(attempt.told):
+            is_stale = self.ids_change and seen not in (None, world.reopenings)
+            is_bounded = event is not Event.REOPEN or world.reopenings < REOPENINGS
+            if not is_stale and is_bounded and (following := world.recorded(event, number)):
                 yield f"{event.name} is recorded", following
         if number == world.holder and (lapsed := world.recorded(Event.LAPSE, number)):
             yield "the lease lapses", lapsed
@@ -151,8 +164,12 @@ class Model:
 
     def _operator(self, world, number, attempt):
         """A probe takes the same steps."""
-        if number == world.holder and world.is_decided and self.operator_errs:
-            yield "the operator reopens it", world.changed(number, tell=Event.REOPEN)
+        if number == world.holder and world.is_decided:
+            if self.operator_errs or self.release_is_overruled:
+                yield "the operator reopens it", world.changed(number, tell=Event.REOPEN)
+            if self.release_is_overruled:
+                overruled = world.changed(number, tell=Event.SETTLE_UNPAID)
+                yield "a release that was prepared before the completion is sent", overruled
         if number != world.holder or world.state not in DOUBTFUL:
             return
         if self.operator_errs:

@@ -38,7 +38,21 @@ def test_a_wrong_completion_can_be_reopened_and_paid_once():
     worlds, story = explore(Model(attempts=2, operator_errs=True), charges_twice_or_forgets)
     assert story is None, "\n".join(story)
     print(f"\n{len(worlds):,} states")
-    assert any(Event.REOPEN in w.attempts[0].told and w.holder == 1 for w in worlds if w.attempts)
+    told = {each for w in worlds if w.holder == 1 for each in w.attempts[0].told}
+    assert (Event.REOPEN, 0) in told
+
+
+def test_a_release_from_before_a_reopening_does_not_apply_after_it():
+    worlds, story = explore(Model(attempts=2, release_is_overruled=True), breaks_the_promise)
+    assert story is None, "\n".join(story)
+    reopened = [w for w in worlds if w.reopenings and w.state is State.IN_DOUBT]
+    assert any((Event.SETTLE_UNPAID, 0) in w.attempts[w.holder].told for w in reopened)
+
+
+def test_without_a_new_id_a_release_from_before_a_reopening_charges_twice():
+    story = double_charge(Model(attempts=2, release_is_overruled=True, ids_change=False))
+    reopened, released = "attempt 1: REOPEN is recorded", "attempt 1: SETTLE_UNPAID is recorded"
+    assert story.index(reopened) < story.index(released)
 
 
 def test_reopening_must_not_free_the_key(monkeypatch):

@@ -59,16 +59,33 @@ async def test_a_reopened_record_holds_and_is_left_to_a_person(store, database_u
     claim = await in_doubt(store, "k", on_doubt=on_doubt)
     assert await store.decisions.complete(by(claim), ANSWER, 60)
     assert (await store.search.details([claim.id]))[0].can_reopen
-    assert await store.decisions.reopen(by(claim))
-    assert not await store.decisions.reopen(by(claim))
+    assert (at := await store.decisions.reopen(by(claim)))
+    assert not await store.decisions.reopen(by(claim, reopened_at=at))
 
     record = await store.records.read(claim.id)
     assert (record.state, record.policy.on_doubt, record.status) == (State.IN_DOUBT, "hold", None)
     assert await sql(database_url, "SELECT FROM idempotency_records WHERE expires_at IS NULL")
-    assert not await store.decisions.release(by(claim, unless_reopened=True))
-    assert not await store.decisions.complete(by(claim, unless_reopened=True), ANSWER, 60)
-    assert await store.decisions.release(by(claim))
+    assert not await store.decisions.release(by(claim))
+    assert not await store.decisions.complete(by(claim), ANSWER, 60)
+    assert await store.decisions.release(by(claim, reopened_at=at))
     assert await audited(database_url) == ["complete", "reopen", "release"]
+
+
+async def test_no_statement_applies_a_decision_from_before_the_last_reopening(store):
+    claim, decisions = await in_doubt(store, "k"), store.decisions
+    stale = []
+    current = by(claim)
+    for _ in range(3):
+        for each in stale:
+            assert not await decisions.release(each, force=True)
+            assert not await decisions.complete(each, ANSWER, 60)
+        assert await decisions.complete(current, ANSWER, 60)
+        for each in stale:
+            assert not await decisions.erase(each)
+            assert not await decisions.reopen(each)
+        assert (await store.search.details([claim.id]))[0].has_answer
+        stale.append(current)
+        current = by(claim, reopened_at=await decisions.reopen(current))
 
 
 async def test_the_backends_own_answer_is_never_reopened(store):
@@ -81,16 +98,16 @@ async def test_the_backends_own_answer_is_never_reopened(store):
 async def test_reopening_frees_no_key_that_its_owner_may_pay_or_has_paid(store, database_url):
     claim = await lapsed(store, database_url, "k")
     await store.decisions.complete(by(claim), ANSWER, 60)
-    await store.decisions.reopen(by(claim))
-    assert not await store.decisions.release(by(claim))
+    at = await store.decisions.reopen(by(claim))
+    assert not await store.decisions.release(by(claim, reopened_at=at))
 
-    await store.decisions.complete(by(claim), ANSWER, 60)
+    assert await store.decisions.complete(by(claim, reopened_at=at), ANSWER, 60)
     assert not await store.attempts.end(success(claim))
     await report_if_released(store, success(claim))
-    await store.decisions.reopen(by(claim))
+    at = await store.decisions.reopen(by(claim, reopened_at=at))
     await sql(database_url, "UPDATE idempotency_records SET deadline_at = now()")
-    assert not await store.decisions.release(by(claim))
-    assert await store.decisions.release(by(claim), force=True)
+    assert not await store.decisions.release(by(claim, reopened_at=at))
+    assert await store.decisions.release(by(claim, reopened_at=at), force=True)
 
 
 async def test_of_decisions_that_travel_together_one_wins(store, database_url):
@@ -105,11 +122,10 @@ async def test_of_decisions_that_travel_together_one_wins(store, database_url):
 async def test_a_second_erase_adds_no_entry(store, database_url):
     claim = await store.win("k")
     await store.attempts.end(success(claim))
-    assert all(
-        await asyncio.gather(store.decisions.erase(by(claim)), store.decisions.erase(by(claim)))
-    )
+    both = await asyncio.gather(store.decisions.erase(by(claim)), store.decisions.erase(by(claim)))
+    assert sorted(both) == [False, True]
     await sql(database_url, "UPDATE idempotency_audit SET entry = attempt")
-    assert await store.decisions.erase(by(claim))
+    assert not await store.decisions.erase(by(claim))
     assert await audited(database_url) == ["erase"]
 
 
@@ -156,8 +172,8 @@ async def test_a_doubt_that_no_watcher_saw_gets_both_events(store, told):
     await store.pay("never in doubt")
     claim = await in_doubt(store, "k")
     await store.decisions.complete(by(claim), Response(402, [], b""), 60)
-    await store.decisions.reopen(by(claim))
-    await store.decisions.release(by(claim, "bob"))
+    at = await store.decisions.reopen(by(claim))
+    await store.decisions.release(by(claim, "bob", reopened_at=at))
     await report_if_released(store, success(claim))
     assert await told() == [
         ("doubt.opened",),

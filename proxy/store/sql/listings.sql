@@ -22,13 +22,15 @@ LIMIT :limit;
 -- name: scan_tokens
 -- The records, in any state, that remember a value. Oldest first. The sessions discourage bitmap
 -- scans, which a GIN index needs, but no more than the only other plan, a scan of the whole table.
--- A plan that was made while the table was empty lasts only until autovacuum first analyses it.
-SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, remembered
-FROM idempotency_records AS r
-WHERE search_tokens IS NOT NULL AND string_to_array(search_tokens, ' ') && :tokens::text[]
-    AND (claimed_at, id) > (:at, :after_id) AND claimed_at <= :until
-ORDER BY claimed_at, id
-LIMIT :limit;
+-- The two then cost nearly the same, and under a LIMIT Postgres takes the one that starts sooner.
+-- MATERIALIZED hides the LIMIT from that choice.
+WITH found AS MATERIALIZED (
+    SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, remembered
+    FROM idempotency_records AS r
+    WHERE search_tokens IS NOT NULL AND string_to_array(search_tokens, ' ') && :tokens::text[]
+        AND (claimed_at, id) > (:at, :after_id) AND claimed_at <= :until
+)
+SELECT * FROM found ORDER BY at, id LIMIT :limit;
 
 -- name: scan_without_tokens
 -- The open records that remember values and have no tokens, because an earlier release claimed them.
