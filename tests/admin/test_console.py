@@ -86,14 +86,14 @@ async def test_hostile_text_stays_text_and_fits_a_phone(page, desk):
             assert await box.evaluate(overflow) == 0
 
     await titled(page, "1 payment in doubt")
-    await shows_it(9)
+    await shows_it(11)
     await expect(page.get_by_role("article")).to_contain_text("U+202E")
     await page.get_by_role("button", name="not: release").click()
     await shows_it(4, "dialog")
     await page.keyboard.press("Escape")
     for link, title, times in (
         ("Rules", "Rules in force", 1),
-        ("Audit trail", "Audit trail", 2),
+        ("Audit trail", "Audit trail", 3),
         ("onerror", "1 record found", 9),
     ):
         await page.get_by_role("link", name=link).click()

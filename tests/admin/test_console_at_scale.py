@@ -1,7 +1,6 @@
 """The console on the morning after an outage, in Chromium and in Firefox."""
 
 import asyncio
-import re
 
 from playwright.async_api import expect
 
@@ -29,7 +28,7 @@ async def test_one_routes_doubts_are_filtered_previewed_and_settled(page, desk):
     await titled(page, "300 payments in doubt")
     await page.get_by_role("combobox", name="Route").select_option("refunds")
     await page.get_by_role("button", name="Filter").click()
-    await titled(page, "25+ payments match")
+    await titled(page, "100 payments match")
     await page.get_by_role("button", name="Select all").click()
     await expect(page.locator("#selected")).to_have_text("100 selected")
     await page.get_by_label("Select key-1", exact=True).uncheck()
@@ -139,7 +138,6 @@ async def test_the_list_keeps_its_place_and_no_result_is_lost(page, desk):
     await expect(cards.locator(".badge.warn")).to_have_text("Completed with 402")
     await page.set_viewport_size(PHONE)
     await page.clock.fast_forward(10_000)
-    await expect(page.get_by_text(re.compile("^Paused"))).to_be_visible()
     await expect(page.locator("#notices")).to_contain_text("failed")
     await inspect(page, "phone-notice")
 

@@ -1,6 +1,6 @@
 // Calls to the API. Addresses are relative, so the console also works under a gateway's prefix.
 
-const PATIENCE_MS = 20_000;
+const TIMEOUT_MS = 20_000;
 const LARGEST_PAGE = 1000;
 
 export const token = {
@@ -9,8 +9,8 @@ export const token = {
   forget: () => sessionStorage.removeItem("token"),
 };
 
-/** `status` is 0 if no answer of the API's own came, and the outcome is then unknown. */
-export class Failure extends Error {
+/** A call that failed. `status` is 0 if the API itself did not respond, so the result is unknown. */
+export class ApiError extends Error {
   constructor(status, detail, code, decided) {
     super(detail);
     Object.assign(this, { status, code, decided });
@@ -25,14 +25,16 @@ export async function call(path, body) {
       // Under single sign-on there is no token: the gateway adds the credential.
       headers: { "Content-Type": "application/json", ...(token.get() && { Authorization: `Bearer ${token.get()}` }) },
       body: body && JSON.stringify(body),
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     answer = await response.json();
   } catch {
-    throw new Failure(0, "The proxy does not answer.");
+    // A sign-on gateway refuses with a page of its own, and the request then never reached the API.
+    if (response?.status === 401) throw new ApiError(401, "admin.jwt: the gateway refused the request");
+    throw new ApiError(0, "The proxy does not answer.");
   }
-  if (response.status >= 500 && !answer.code) throw new Failure(0, `A gateway answered ${response.status}.`);
-  if (!response.ok) throw new Failure(response.status, answer.detail ?? response.statusText, answer.code, answer.decided);
+  if (response.status >= 500 && !answer.code) throw new ApiError(0, `A gateway answered ${response.status}.`);
+  if (!response.ok) throw new ApiError(response.status, answer.detail ?? response.statusText, answer.code, answer.decided);
   return answer;
 }
 

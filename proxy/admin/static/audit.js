@@ -1,9 +1,9 @@
 // Entries of the audit trail.
 
-import { foreign, h, searchLink, value } from "./dom.js";
+import { untrusted, h, searchLink, value } from "./dom.js";
 import { ago, time } from "./words.js";
 
-// None is green: a completion may store a decline.
+// None of these is green, because a completion may have stored a decline.
 const ACTIONS = {
   release: ["info", "Released"],
   complete: ["info", "Completed"],
@@ -12,20 +12,20 @@ const ACTIONS = {
   late_success: ["bad", "Late success"],
 };
 
-/** `isWhole` is for the page that shows nothing else. */
-export function auditList(entries, { isWhole = false } = {}) {
+/** `isFullPage` is for the audit page, where each entry can take the focus and shows its exact time. */
+export function auditList(entries, { isFullPage = false } = {}) {
   return h("ol.trail", entries.map((entry) => {
     const [tone, label] = ACTIONS[entry.action] ?? ["plain", entry.action];
     const id = `${entry.action}-${entry.record}-${entry.at}`;
-    return h("li", isWhole ? { id, "data-item": true, tabindex: -1 } : {},
-      h(`span.badge.${tone}`, entry.forced ? `${label} by force` : label),
+    return h("li", isFullPage ? { id, "data-item": true, tabindex: -1 } : {},
+      h(`span.badge.${tone}`, entry.forced ? `${label} by force` : label, entry.status && ` with ${entry.status}`),
       h("div.what",
-        h("a", { id: `open-${id}`, href: searchLink(entry.key) }, foreign(entry.key, "code")),
-        h("small", "route ", foreign(entry.route)),
+        h("a", { id: `open-${id}`, href: searchLink(entry.key) }, untrusted(entry.key, "code")),
+        h("small", "route ", untrusted(entry.route)),
         h("small", "attempt ", value(entry.attempt)),
       ),
-      h("p.reason", foreign(entry.reason)),
-      h("p.by", foreign(entry.actor), " · ", isWhole ? time(entry.at) : ago(entry.at)),
+      h("p.reason", untrusted(entry.reason)),
+      h("p.by", untrusted(entry.actor), " · ", isFullPage ? time(entry.at) : ago(entry.at)),
     );
   }));
 }

@@ -1,42 +1,42 @@
 // Deciding one record, or many with a preview and a result for each.
 
 import { call } from "./api.js";
-import { DECISIONS } from "./decisions.js";
-import { ask, showDialog, whyNot } from "./dialog.js";
-import { facts, foreign, h, value } from "./dom.js";
+import { decisionFor } from "./decisions.js";
+import { askToConfirm, explainRefusal, inPlainWords, showDialog } from "./dialog.js";
+import { facts, untrusted, h, value } from "./dom.js";
 import { notify } from "./notices.js";
-import { number, plural } from "./words.js";
+import { number, plural, time } from "./words.js";
 
-const AT_ONCE = 500;
+const DECISIONS_PER_CALL = 500;
 
-export function decide(action, record, { selected, actions }) {
-  const decision = DECISIONS[action];
-  const remembered = Object.entries(record.remembered ?? {}).map(([name, text]) => [foreign(name), value(text)]);
-  ask({
+export function decide(action, record, { selected, rules, actions }) {
+  const decision = decisionFor(action, [record], rules);
+  const remembered = Object.entries(record.remembered ?? {}).map(([name, text]) => [untrusted(name), value(text)]);
+  askToConfirm({
     decision,
     actions,
     title: decision.title,
-    subject: h("div.subject", facts([["key", value(record.key)], ...remembered, ["request", foreign(`${record.method} ${record.path}`, "code")]])),
+    subject: h("div.subject", facts([["key", value(record.key)], ...remembered, ["request", untrusted(`${record.method} ${record.path}`, "code")]])),
     fields: decision.fields(record),
     confirmText: decision.confirm,
     name: () => value(record.key),
     async send(form) {
-      await call(`records/${record.id}/${action}`, { reason: form.get("reason"), ...decision.order(form) });
+      const result = await call(`records/${record.id}/${action}`, { reason: form.get("reason"), ...decision.request(form, record) });
       return () => {
         selected.delete(record.id);
-        notify("good", `${decision.past} `, value(record.key), `. ${decision.then}`);
+        if (result.decided) notify("info", "Nothing changed for ", value(record.key), ". ", explainRefusal(result));
+        else notify("good", `${decision.past} `, value(record.key), `. ${decision.then}`);
         actions.reload();
       };
     },
   });
 }
 
-export async function decideMany(action, { selected, actions }) {
-  const decision = DECISIONS[action];
-  const records = [...selected.values()];
+export async function decideMany(action, records, { selected, rules, actions }) {
+  const decision = decisionFor(action, records, rules);
   const preview = h("div", h("p.hint", "Checking each of them…"));
   const results = new Map();
-  const confirm = ask({
+  const confirm = askToConfirm({
     decision,
     actions,
     title: `${decision.verb} ${plural(records.length, "payment")}?`,
@@ -45,20 +45,20 @@ export async function decideMany(action, { selected, actions }) {
     confirmText: decision.verb,
     name: () => plural(records.length, "payment"),
     async send(form) {
-      // Only what the preview promised.
+      // Send only those that the preview showed as ready.
       const ready = records.filter(({ id }) => results.get(id).ok);
-      const orders = ready.map((record) => ({ id: record.id, action, ...decision.order(form, record) }));
-      await sendAll({ reason: form.get("reason") }, orders, results);
+      const requests = ready.map((record) => ({ id: record.id, action, ...decision.request(form, record) }));
+      await sendAll({ reason: form.get("reason") }, requests, results);
       for (const { id } of records) selected.delete(id);
       return () => showResults(decision, records, results, actions);
     },
   });
   confirm.disabled = true;
   try {
-    const orders = records.map(({ id }) => ({ id, action, ...(action === "complete" && { status: 200 }) }));
-    await sendAll({ reason: "preview", dry_run: true }, orders, results);
+    const requests = records.map(({ id }) => ({ id, action, ...(action === "complete" && { status: 200 }) }));
+    await sendAll({ reason: "preview", dry_run: true }, requests, results);
   } catch (failure) {
-    return preview.replaceChildren(h("p.error", { role: "alert" }, "There is no preview, and nothing has changed. ", foreign(failure.message)));
+    return preview.replaceChildren(h("p.error", { role: "alert" }, "There is no preview, and nothing has changed. ", untrusted(inPlainWords(failure))));
   }
   const ready = countOk(results);
   preview.replaceChildren(
@@ -69,35 +69,39 @@ export async function decideMany(action, { selected, actions }) {
   confirm.disabled = ready === 0;
 }
 
-/** Throws only if the first part fails. After that, a failure is a result of those that it hit. */
-async function sendAll(request, orders, results) {
-  for (let start = 0; start < orders.length; start += AT_ONCE) {
-    const decisions = orders.slice(start, start + AT_ONCE);
+/** Throws only if the first call fails. After that, an error becomes the result of each decision that it affected. */
+async function sendAll(request, requests, results) {
+  for (let start = 0; start < requests.length; start += DECISIONS_PER_CALL) {
+    const decisions = requests.slice(start, start + DECISIONS_PER_CALL);
     try {
       for (const result of (await call("decisions", { ...request, decisions })).results) results.set(result.id, result);
     } catch (failure) {
       if (start === 0 || request.dry_run) throw failure;
-      for (const { id } of orders.slice(start)) results.set(id, { detail: "Not sent." });
+      for (const { id } of requests.slice(start)) results.set(id, { detail: "Not sent." });
       for (const { id } of decisions) results.set(id, failure);
       return;
     }
   }
 }
 
-const countOk = (results) => [...results.values()].filter((result) => result.ok).length;
+// Erasing again succeeds, but it changes nothing, and `decided` then names who erased the record.
+const isApplied = (result) => Boolean(result.ok && !result.decided);
+
+const countOk = (results) => [...results.values()].filter(isApplied).length;
 
 const isUnsure = ({ status, code }) => status === 0 || code === "database_unavailable";
 
-/** The refused come first. */
+/** Those that were refused come first. */
 function resultList(records, results, okLabel) {
-  const isOk = (record) => Boolean(results.get(record.id).ok);
+  const isOk = (record) => isApplied(results.get(record.id));
   const rows = records.toSorted((a, b) => isOk(a) - isOk(b)).map((record) =>
     h("li",
       isOk(record) ? h("span.badge.good", okLabel) : h("span.badge.bad", isUnsure(results.get(record.id)) ? "Unknown" : "Left"),
       h("span",
         value(record.key),
-        Object.entries(record.remembered ?? {}).map(([name, text]) => h("span.muted", " · ", foreign(`${name} ${text}`))),
-        !isOk(record) && h("small", whyNot(results.get(record.id))),
+        Object.entries(record.remembered ?? {}).map(([name, text]) => h("span.muted", " · ", untrusted(`${name} ${text}`))),
+        !isOk(record) && h("small", explainRefusal(results.get(record.id))),
+        h("small.muted", untrusted(record.route), " · ", record.doubt_reason && [untrusted(record.doubt_reason), " · "], time(record.claimed_at)),
       ),
     ),
   );

@@ -1,9 +1,19 @@
-// Each kind of decision: its words, its fields, and the order that they make.
+// Each kind of decision: what its dialog says and asks, and the request that the form becomes.
+// `unguarded` replaces the sentences that are not true on a route that is in shadow mode, or off.
 
 import { field, h } from "./dom.js";
 import { time } from "./words.js";
 
-export const DECISIONS = {
+const NOT_GUARDED = "While a route is in shadow mode or off, a retry still reaches the backend, and may be charged again.";
+
+/** The decision, in words that are true for all of these records. */
+export function decisionFor(action, records, rules) {
+  const unguardedRoutes = rules.filter((rule) => rule.mode !== "enforce").map((rule) => rule.name);
+  const isUnguarded = records.some((record) => unguardedRoutes.includes(record.route));
+  return { ...DECISIONS[action], ...(isUnguarded && DECISIONS[action].unguarded) };
+}
+
+const DECISIONS = {
   release: {
     title: "Release this key?",
     effect: "The proxy forgets the attempt, and the caller's next retry goes to the backend as a new payment.",
@@ -20,7 +30,7 @@ export const DECISIONS = {
         : h("span", "Force it. The proxy that holds this request is silent, but could send it until ",
           time(record.deadline_at), ". I know that it is dead, not paused."),
     ),
-    order: (form) => ({ force: form.has("force") }),
+    request: (form) => ({ force: form.has("force") }),
   },
   complete: {
     title: "Complete this payment?",
@@ -31,15 +41,19 @@ export const DECISIONS = {
     verb: "Complete",
     past: "Completed",
     then: "Its retries will get your answer.",
-    fields: (record) => [
+    unguarded: {
+      effect: `The answer below is stored. ${NOT_GUARDED}`,
+      then: NOT_GUARDED,
+    },
+    fields: () => [
       h("div.pair",
         field("Status", h("input", { name: "status", type: "number", min: 200, max: 599, value: 200, required: true })),
         field("Headers, one on each line", code("headers", 2, "Content-Type: application/json")),
       ),
       field("Body, as the backend would have answered", code("body", 4, "")),
-      !record && h("p.hint", "Each payment's own {key}, {attempt} and remembered values, such as {order}, are filled in."),
+      h("p.hint", "In the body and the headers, the payment's {key}, {attempt} and remembered values, such as {order}, are filled in."),
     ],
-    order: answer,
+    request: answer,
   },
   reopen: {
     title: "Reopen this payment?",
@@ -50,7 +64,7 @@ export const DECISIONS = {
     past: "Reopened",
     then: "It is in doubt again.",
     fields: () => null,
-    order: () => ({}),
+    request: () => ({}),
   },
   erase: {
     title: "Erase this answer?",
@@ -58,16 +72,21 @@ export const DECISIONS = {
     risk: "It cannot be undone. The key and the path stay until the record expires, and the key stays in the audit trail.",
     example: "Erasure request 2291",
     confirm: "Erase the answer",
-    past: "Erased the answer of",
+    verb: "Erase",
+    past: "Erased",
     then: "The key stays taken.",
+    unguarded: {
+      effect: `The stored answer and the remembered values are deleted. ${NOT_GUARDED}`,
+      then: NOT_GUARDED,
+    },
     fields: () => null,
-    order: () => ({}),
+    request: () => ({}),
   },
 };
 
 const code = (name, rows, text) => h("textarea.code", { name, rows, spellcheck: "false", autocapitalize: "off" }, text);
 
-/** With a record, the body is a template for its values. */
+/** The API fills in the placeholders. It would store a mistyped one as it is, so that is caught here. */
 function answer(form, record) {
   const headers = new Map();
   for (const line of form.get("headers").split("\n").filter((each) => each.trim())) {
@@ -84,13 +103,11 @@ function answer(form, record) {
       throw new Error("body: the Content-Type says JSON, and this is not JSON");
     }
   }
-  return { status, headers: Object.fromEntries(headers), body: record ? filled(template, record, isJson) : template };
-}
-
-function filled(template, record, isJson) {
-  const values = new Map(Object.entries({ ...record.remembered, key: record.key, attempt: record.attempt }));
-  return template.replace(/\{([A-Za-z_][\w-]*)\}/g, (_, name) => {
-    if (!values.has(name)) throw new Error(`body: the payment ${record.key} has no value for {${name}}`);
-    return isJson ? JSON.stringify(values.get(name)).slice(1, -1) : values.get(name);
-  });
+  const names = Object.keys({ ...record.remembered, key: "", attempt: "" });
+  for (const part of ["headers", "body"]) {
+    for (const [, name] of form.get(part).matchAll(/\{([A-Za-z_][\w-]*)\}/g)) {
+      if (!names.includes(name)) throw new Error(`${part}: the payment ${record.key} has no value for {${name}}`);
+    }
+  }
+  return { status, headers: Object.fromEntries(headers), body: template };
 }

@@ -20,18 +20,18 @@ export function h(selector, ...children) {
 
 export const byId = (id) => document.getElementById(id);
 
-/** Text from outside, with its invisible characters spelled out. */
-export function foreign(text, selector = "bdi") {
+/** Text that came from a caller or a backend, with its invisible characters spelled out. */
+export function untrusted(text, selector = "bdi") {
   const pieces = text.split(UNSEEN).map((piece, index) =>
     index % 2 === 0 || piece === "\n"
       ? piece
       : h("span.unseen", `U+${piece.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`),
   );
-  return h(`${selector}.foreign`, pieces);
+  return h(`${selector}.untrusted`, pieces);
 }
 
-/** A value to carry to another system: one click selects it. */
-export const value = (text) => foreign(text, "code.value");
+/** A value that people copy into other systems. One click selects all of it. */
+export const value = (text) => untrusted(text, "code.value");
 
 /** A description list, from [term, ...description] rows. */
 export function facts(rows) {

@@ -1,100 +1,110 @@
-// Narrowing the list of doubts, and selecting from it.
+// The forms that narrow the list of doubts and the audit trail. A filter lives in the page's address.
 
-import { list } from "./api.js";
-import { decideMany } from "./decide.js";
-import { byId, field, foreign, h } from "./dom.js";
-import { notify } from "./notices.js";
-import { number } from "./words.js";
+import { ApiError } from "./api.js";
+import { field, h } from "./dom.js";
+import { showSelection } from "./selection.js";
 
-const MOST_SELECTED = 10_000;
-const FIELDS = ["route", "name", "value", "since", "until"];
+const TIME = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(:\d\d)?)?(?:Z| UTC)?$/i;
+const TIME_ADVICE = "Write a time in UTC, as in 2026-03-01 07:12 or 2026-03-01 07:12:30";
+const AUDITED_ACTIONS = ["release", "complete", "reopen", "erase", "late_success"];
 
-export const isFiltered = (query) => FIELDS.some((name) => name !== "name" && query[name]);
+export const isFiltered = (query) =>
+  ["route", "cause", "value", "actor", "action", "since", "until"].some((name) => query[name]);
 
-/** From the address's fields to the API's. */
-export function apiFilter({ route = "", name, value, since, until }) {
-  return {
-    state: "in_doubt",
-    route,
-    remembered: value?.trim() ? `${name || "*"}:${value}` : "",
-    since: since ? `${since}Z` : "",
-    until: until ? `${until}Z` : "",
-  };
+/**
+ * The first or last instant of the day, minute or second that was typed, so that "from 07:12 until
+ * 07:12" is that whole minute. Returns "" for no text, and null for text that is not a time.
+ */
+function instant(text, isEnd) {
+  if (!text?.trim()) return "";
+  const [, day, minute = isEnd ? "23:59" : "00:00", second = isEnd ? ":59" : ":00"] = text.trim().match(TIME) ?? [];
+  const written = `${day}T${minute}${second}`;
+  // JavaScript reads 31 February as a day in March, so the result is compared with what was written.
+  if (!new Date(`${written}Z`).toJSON()?.startsWith(written)) return null;
+  return `${written}${isEnd ? ".999999" : ""}Z`;
 }
 
-export function filterForm({ query, rules, records }) {
+function timeSpan(query) {
+  const span = { since: instant(query.since, false), until: instant(query.until, true) };
+  const invalid = Object.keys(span).find((name) => span[name] === null);
+  if (invalid) throw new ApiError(400, `“${query[invalid]}” is not a time. ${TIME_ADVICE}`);
+  return span;
+}
+
+/** The API's parameters for the fields in the address. */
+export function doubtParameters(query) {
+  const { route = "", cause = "", name, value } = query;
+  const remembered = value?.trim() ? `${name || "*"}:${value}` : "";
+  return { state: "in_doubt", route, cause, remembered, ...timeSpan(query) };
+}
+
+export function auditParameters(query) {
+  const { route = "", actor = "", action = "" } = query;
+  return { route, actor: actor.trim(), action, ...timeSpan(query) };
+}
+
+export function doubtFilter({ query, rules, records, selected }) {
   const routes = [...rules.map((rule) => rule.name), ...records.items.map((record) => record.route)];
-  const names = rules.flatMap((rule) => Object.keys(rule.remember));
-  const choice = (name, any, options) => h("select", { name, id: `filter-${name}` },
-    h("option", { value: "" }, any),
-    [...new Set([...options, query[name]])].filter(Boolean).map((each) => h("option", { value: each, selected: each === query[name] }, each)),
+  return filterForm("#/", query, () => showSelection(selected), [
+    field("Route", choice(query, "route", "All routes", routes)),
+    field("Cause", choice(query, "cause", "Any cause", records.items.map((record) => record.doubt_reason))),
+    field("Remembered", choice(query, "name", "Any name", rules.flatMap((rule) => Object.keys(rule.remember)))),
+    field("Value", textInput(query, "value")),
+    field("Received from (UTC)", timeInput(query, "since")),
+    field("Until (UTC)", timeInput(query, "until")),
+  ]);
+}
+
+export function auditFilter({ query, rules }) {
+  return filterForm("#/audit", query, () => {}, [
+    field("Route", choice(query, "route", "All routes", rules.map((rule) => rule.name))),
+    field("Action", choice(query, "action", "Any action", AUDITED_ACTIONS)),
+    field("Who", textInput(query, "actor")),
+    field("From (UTC)", timeInput(query, "since")),
+    field("Until (UTC)", timeInput(query, "until")),
+  ]);
+}
+
+export const filterLink = (path, query) =>
+  `${path}?${new URLSearchParams(Object.entries(query).filter(([, text]) => text))}`;
+
+/** `onEdit` is called whenever the form starts or stops differing from the filter in force. */
+function filterForm(path, query, onEdit, fields) {
+  const form = h("form.filter", { "aria-label": "Filter", onsubmit: submit, oninput: noteEdits },
+    fields,
+    h("div.buttons", h("button", { id: "filter" }, "Filter"), isFiltered(query) && h("a", { href: path }, "Clear")),
   );
-  const input = (name, type) => h("input", { name, id: `filter-${name}`, type, value: query[name] ?? "", autocomplete: "off" });
-  const form = h("form.card.filter", { "aria-label": "Filter", onsubmit: submit, oninput: () => (form.dataset.edited = "") },
-    field("Route", choice("route", "All routes", routes)),
-    field("Remembered", choice("name", "Any name", names)),
-    field("Value", input("value", "text")),
-    field("Received from (UTC)", input("since", "datetime-local")),
-    field("Until (UTC)", input("until", "datetime-local")),
-    h("div.buttons", h("button", { id: "filter" }, "Filter"), isFiltered(query) && h("a", { href: "#/" }, "Clear")),
-  );
-  return form;
+  const typed = () => filterLink(path, Object.fromEntries(new FormData(form)));
+  const applied = typed();
+  // On a phone the form would push every payment off the first screen, so it starts folded.
+  const isOpen = document.querySelector("details.filters")?.open ?? matchMedia("(min-width: 46.01rem)").matches;
+  return h("details.card.filters", { open: isOpen }, h("summary", isFiltered(query) ? "Filters (in use)" : "Filters"), form);
+
+  function noteEdits() {
+    form.toggleAttribute("data-edited", typed() !== applied);
+    onEdit();
+  }
 
   function submit(event) {
     event.preventDefault();
-    delete form.dataset.edited;
-    location.hash = `#/?${new URLSearchParams([...new FormData(form)].filter(([, text]) => text))}`;
+    location.hash = typed();
   }
 }
 
-export function selectBox(record, { selected }) {
-  function onchange(event) {
-    if (event.target.checked) selected.set(record.id, record);
-    else selected.delete(record.id);
-    showSelection(selected);
-  }
-  return h("input.select", {
-    type: "checkbox", id: `select-${record.id}`, "aria-label": `Select ${record.key}`, checked: selected.has(record.id), onchange,
-  });
-}
-
-export function selectionBar(data) {
-  const { query, selected } = data;
-  const needsSome = (id, label, onclick) => h("button.needs-some", { id, disabled: selected.size === 0, onclick }, label);
-
-  async function selectAll() {
-    byId("selected").textContent = "Selecting…";
-    try {
-      const { items, hasMore } = await list("records", "records", apiFilter(query), MOST_SELECTED);
-      selected.clear();
-      for (const record of items) selected.set(record.id, record);
-      if (hasMore) notify("info", `The oldest ${number(MOST_SELECTED)} are selected. Decide those, and select again.`);
-    } catch (failure) {
-      notify("bad", "Nothing more was selected. ", foreign(failure.message));
-    }
-    if (bar.isConnected) showSelection(selected);
-  }
-
-  function selectNone() {
-    selected.clear();
-    showSelection(selected);
-    byId("select-all").focus();
-  }
-
-  const bar = h("div.card.selection",
-    h("span", { id: "selected", "aria-live": "polite" }, `${number(selected.size)} selected`),
-    h("button", { id: "select-all", onclick: selectAll }, "Select all"),
-    needsSome("select-none", "None", selectNone),
-    needsSome("complete-many", "Complete…", () => decideMany("complete", data)),
-    needsSome("release-many", "Release…", () => decideMany("release", data)),
+function choice(query, name, anyLabel, options) {
+  const distinct = [...new Set([...options, query[name]])].filter(Boolean);
+  return h("select", { name, id: `filter-${name}` },
+    h("option", { value: "" }, anyLabel),
+    distinct.map((each) => h("option", { value: each, selected: each === query[name] }, each)),
   );
-  return bar;
 }
 
-function showSelection(selected) {
-  byId("selected").textContent = `${number(selected.size)} selected`;
-  for (const button of document.querySelectorAll(".needs-some")) button.disabled = selected.size === 0;
-  for (const box of document.querySelectorAll(".select")) {
-    box.checked = box.defaultChecked = selected.has(box.id.replace("select-", ""));
-  }
+function textInput(query, name, attributes = {}) {
+  return h("input", { name, id: `filter-${name}`, value: query[name] ?? "", autocomplete: "off", ...attributes });
+}
+
+/** This is plain text, because a datetime-local input cannot tell 07:12 from 07:12:00. */
+function timeInput(query, name) {
+  const oninput = ({ target }) => target.setCustomValidity(instant(target.value, false) === null ? TIME_ADVICE : "");
+  return textInput(query, name, { placeholder: "YYYY-MM-DD hh:mm:ss", oninput });
 }

@@ -1,19 +1,19 @@
-// What came of a decision. Notices float above the page, so that they move nothing.
+// Notices of how a decision ended. They float above the page, so that nothing moves when one appears.
 
 import { byId, h } from "./dom.js";
 
-const GOOD_NEWS_MS = 15_000;
+const SUCCESS_NOTICE_MS = 15_000;
 
-/** Bad news stays until it is dismissed. Returns the notice. */
+/** A success goes away by itself, and any other notice stays until it is dismissed. Returns the notice. */
 export function notify(tone, ...message) {
-  clearGoodNews();
+  clearSuccessNotices();
   const dismiss = h("button.quiet", { onclick: () => notice.remove() }, "Dismiss");
   const notice = h(`div.banner.${tone}`, h("p", message), dismiss);
   byId("notices").append(notice);
-  if (tone === "good") setTimeout(() => notice.remove(), GOOD_NEWS_MS);
+  if (tone === "good") setTimeout(() => notice.remove(), SUCCESS_NOTICE_MS);
   return notice;
 }
 
-export function clearGoodNews() {
+export function clearSuccessNotices() {
   for (const notice of byId("notices").querySelectorAll(".good")) notice.remove();
 }

@@ -1,6 +1,6 @@
 // One route's rule, in words.
 
-import { facts, foreign, h } from "./dom.js";
+import { facts, untrusted, h } from "./dom.js";
 import { duration } from "./words.js";
 
 const MODES = { enforce: ["good", "Enforced"], shadow: ["warn", "Shadow"], off: ["plain", "Off"] };
@@ -16,15 +16,15 @@ const UNIQUE_KEYS = { never: "", uuids: " A key with a UUID is unique across cal
 const SCOPE_REQUIRED = { true: " It is required.", false: " It is not required.", with_cookies: " It is required of requests with cookies." };
 const ASKS = { backend: "the backend", url: "another server", sql: "a database, by SQL" };
 
-const json = (members) => Object.keys(members).length > 0 && foreign(JSON.stringify(members), "code");
+const json = (members) => Object.keys(members).length > 0 && untrusted(JSON.stringify(members), "code");
 
-const codes = (texts) => texts.map((text, index) => [index > 0 && ", ", foreign(text, "code.item")]);
+const codes = (texts) => texts.map((text, index) => [index > 0 && ", ", untrusted(text, "code.item")]);
 
 export function ruleCard(rule) {
   const [tone, mode] = MODES[rule.mode];
   return h("article.card.record",
-    h("div.title", h("h2", foreign(rule.name)), h(`span.badge.${tone}`, mode)),
-    h("p.request", foreign(`${rule.methods.join(", ")} ${rule.path}`, "code")),
+    h("div.title", h("h2", untrusted(rule.name)), h(`span.badge.${tone}`, mode)),
+    h("p.request", untrusted(`${rule.methods.join(", ")} ${rule.path}`, "code")),
     rule.is_fallback && h("p.hint", "For requests that have a key and match no route."),
     rule.mode === "shadow" && h("p.hint", "Forwards everything, and counts what these terms would do."),
     rule.mode === "off" ? h("p.hint", "Streams through, unguarded.") : facts(terms(rule)),

@@ -1,6 +1,6 @@
 // This proxy's counters: outcomes, and what shadow mode found.
 
-import { foreign, h } from "./dom.js";
+import { untrusted, h } from "./dom.js";
 import { number, plural } from "./words.js";
 
 const OUTCOMES = {
@@ -49,7 +49,7 @@ export function outcomesPanel({ outcomes }, { explained = false } = {}) {
 export function shadowPanel({ shadow }) {
   const rows = shadow.map(({ route, requests, duplicates, refused, kinds }) =>
     h("li",
-      h("span", foreign(route), refused > 0 && h("small", `${number(refused)} more would be refused.`)),
+      h("span", untrusted(route), refused > 0 && h("small", `${number(refused)} more would be refused.`)),
       h("span.figure", number(duplicates), h("span.muted", ` of ${number(requests)}`)),
       bar(requests && duplicates / requests, "warn"),
       h("p.kinds", Object.entries(kinds).map(([kind, count]) =>
@@ -73,14 +73,14 @@ export function unguardedPanel({ unguarded_writes: count }) {
   );
 }
 
-export function alarms({ late_successes: late, failing_controls: routes }) {
+export function alarms({ recent_late_successes: late, failing_controls: routes }) {
   return [
     late > 0 && h("p.banner",
-      `Since this proxy started, ${plural(late, "payment")} succeeded after being decided otherwise. `,
-      "A retry may have charged again: look for “Late success” in the ", h("a", { href: "#/audit" }, "audit trail"), ".",
+      `In the last 24 hours, ${plural(late, "payment")} succeeded after being decided otherwise. `,
+      "A retry may have charged again: look for “Late success” in the ", h("a", { href: "#/audit?action=late_success" }, "audit trail"), ".",
     ),
     routes.map((route) => h("p.banner",
-      "The probe of route ", foreign(route, "code"), " fails its control, so it frees no key: it cannot find a payment ",
+      "The probe of route ", untrusted(route, "code"), " fails its control, so it frees no key: it cannot find a payment ",
       "that is known to be paid. Check its path, host and credential.",
     )),
   ];

@@ -30,7 +30,7 @@ export function duration(seconds) {
   return parts.filter(Boolean).join(" ");
 }
 
-/** To the minute: nothing on the page should tick. */
+/** Rounded down to the minute, so that most refreshes leave the page as it is. */
 export function roughly(seconds) {
   return seconds < 60 ? "under a minute" : duration(seconds - (seconds % 60));
 }
