@@ -75,6 +75,7 @@ class KeySet:
     def __init__(self, check: Jwt, fetch: Fetch, clock: Callable[[], float]) -> None:
         self._check, self._fetch, self._clock = check, fetch, clock
         self.keys: Keys = ()  # It stays the same object until the source changes.
+        self.is_stale = False  # The last reading failed, so the issuer may have newer keys.
         self._listed: list[Any] | None = None
         self._read_at: float | None = None
         self._reading: asyncio.Task[None] | None = None
@@ -107,6 +108,7 @@ class KeySet:
         except Exception as error:  # Whatever failed, the next reading must still be scheduled.
             cause = str(error) if isinstance(error, NoResponse) else describe(error)
         self._read_at, self._reading = self._clock(), None
+        self.is_stale = cause is not None
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(REFRESH_S, self._begin_reading)
@@ -119,8 +121,8 @@ class KeySet:
 async def fetch_keys(check: Jwt, fetch: Fetch) -> list[Any]:
     """The set's `keys`, usable or not. Raises NoResponse."""
     if check.secret is not None:
-        secret = check.secret.encode(errors="surrogateescape")
-        return [{"kty": "oct", "alg": "HS256", "k": base64url_encode(secret).decode()}]
+        secret = base64url_encode(check.secret.encode(errors="surrogateescape")).decode()
+        return [{"kty": "oct", "alg": each, "k": secret} for each in ("HS256", "HS384", "HS512")]
     if check.jwks_file is not None:
         content = await asyncio.to_thread(_content_of, check.jwks_file)
     else:
@@ -186,8 +188,8 @@ class Verifier:
         self._logged.clear()
 
     async def claims(self, check: Jwt, headers: MultiMapping[str]) -> Mapping[str, Any]:
-        """Raises Problem: `token_invalid`, or `authorizer_unavailable` if there are no keys."""
-        tokens = {_without_bearer(value) for value in Sources(headers, "", {}).values(check.source)}
+        """Raises Problem: `token_invalid`, or `authorizer_unavailable` if keys are lacking."""
+        tokens = {_without_scheme(value) for value in Sources(headers, "", {}).values(check.source)}
         if len(tokens) != 1:  # Given two, the backend might believe the other one.
             raise self.refusal(f"{'two tokens' if tokens else 'no token'} in {check.source}")
         token = tokens.pop()
@@ -221,6 +223,9 @@ class Verifier:
                     keys = key_set.keys
                     claims = _decode(check, token, head, keys)
             if claims is None:
+                kid = head.get("kid")
+                if key_set.is_stale and (kid is None or all(key.key_id != kid for key in keys)):
+                    raise Problem("authorizer_unavailable")
                 raise self.refusal("no key of the issuer has signed it")
             verified = _Verified(claims, float(claims.get("exp", math.inf)), key_set, keys)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
@@ -247,9 +252,17 @@ def _source_of(check: Jwt) -> Jwt:
     return check.model_copy(update={"issuer": None, "audience": (), "source": None})
 
 
-def _without_bearer(value: str) -> str:
+def _without_scheme(value: str) -> str:
+    """A DPoP token is read like any other. Checking its proof is left to the backend."""
     value = value.strip('"')  # A cookie with a space in it is quoted.
-    return value[7:].lstrip() if value[:7].lower() == "bearer " else value
+    scheme, _, token = value.partition(" ")
+    return token.lstrip() if scheme.lower() in ("bearer", "dpop") else value
+
+
+def _is_for(audience: tuple[str, ...], claims: Mapping[str, Any]) -> bool:
+    """Cognito's access tokens have no `aud`, and name the app in `client_id`."""
+    named = claims.get("aud", claims.get("client_id"))
+    return any(each in audience for each in (named if isinstance(named, list) else [named]))
 
 
 def _decode(check: Jwt, token: str, head: Mapping[str, Any], keys: Keys) -> dict[str, Any] | None:
@@ -262,16 +275,15 @@ def _decode(check: Jwt, token: str, head: Mapping[str, Any], keys: Keys) -> dict
     ]
     for key in fitting[:_MOST_KEYS_TRIED]:
         try:
-            return jwt.decode(
+            claims = jwt.decode(
                 token,
                 key,
                 [key.algorithm_name],
-                audience=check.audience or None,
                 issuer=check.issuer,
                 leeway=_EARLY_S,
                 # Issuers put numbers in `sub` and `jti`, and `iat` promises nothing.
                 options={
-                    "verify_aud": bool(check.audience),
+                    "verify_aud": False,
                     "verify_iat": False,
                     "verify_sub": False,
                     "verify_jti": False,
@@ -279,4 +291,7 @@ def _decode(check: Jwt, token: str, head: Mapping[str, Any], keys: Keys) -> dict
             )
         except jwt.InvalidSignatureError:
             continue
+        if check.audience and not _is_for(check.audience, claims):
+            raise jwt.InvalidAudienceError
+        return claims
     return None

@@ -75,6 +75,7 @@ async def test_tokens_as_issuers_make_them_and_clients_send_them(issuer):
         token(exp=None, aud="anyone", jti=7, iat=now + 600, nbf=now + 2),
         f"Bearer {good}",
         f"bearer  {good}",
+        f"DPoP {good}",
     ):
         assert await issuer.who(each) == "shop-a"
     assert await issuer.who(token(sub=7)) == 7
@@ -229,3 +230,27 @@ def test_a_claims_name_may_hold_dots():
     assert claim(claims, "org") == {"id": "x"}
     for path in ("org", "no", "org.id.more", "https://shop.example/other", "org.0"):
         assert claim_texts(claims, path) == []
+
+
+@pytest.mark.parametrize("algorithm", ["HS384", "HS512"])
+async def test_a_secret_verifies_the_longer_hashes(issuer, algorithm):
+    issuer.check = Jwt(secret=SECRET * 2)
+    assert await issuer.who(jwt.encode({"sub": "a"}, SECRET * 2, algorithm)) == "a"
+    assert await issuer.who(jwt.encode({"sub": "a"}, "t" * 64, algorithm)) == INVALID
+
+
+async def test_client_id_is_the_audience_only_of_a_token_with_no_aud(issuer):
+    assert await issuer.who(token(client_id="app"), audience=("app",)) == "shop-a"
+    for claims in ({}, {"client_id": "ap"}, {"client_id": "app", "aud": "other"}, {"aud": [{}]}):
+        assert await issuer.who(token(**claims), audience=("app",)) == INVALID
+
+
+async def test_a_new_key_is_not_called_invalid_while_the_key_set_is_down(issuer):
+    assert await issuer.who(token()) == "shop-a"
+    issuer.backend.on("/keys", answer(500))
+    issuer.ahead_s += 10
+    tries = (token("two"), token("two", kid="one"), token())
+    assert [await issuer.who(each) for each in tries] == [UNAVAILABLE, INVALID, "shop-a"]
+    issuer.publish("one", "two")
+    issuer.ahead_s += 10
+    assert [await issuer.who(token(each)) for each in ("two", "four")] == ["shop-a", INVALID]
