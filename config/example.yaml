@@ -24,10 +24,10 @@ defaults:                        # any of these may also stand on a route
   scope: header:Authorization    # whose key it is; it must not change between retries
   ttl: 24h                       # how long an answer is replayed
 
-routes:                          # the first match wins; any other keyed POST gets defaults
+routes:                          # the first match wins; any other keyed write gets defaults
   - name: payments
     path: /payments
-    wait: 10s                    # a concurrent duplicate waits for the first one's answer
+    wait: 20s                    # how long a concurrent duplicate waits for the first one's answer
 
   - name: refunds
     path: /payments/{id}/refunds

@@ -9,9 +9,10 @@ defaults:
   required: false
   scope: []  # there is one sender; your backend checks its signature
   unique_keys: never
-  namespace: path:**  # one event goes to each endpoint that wants it
+  namespace: [host:name, path:**, query:**]  # one event goes to each endpoint that wants it
   compare: none  # a retry is signed afresh, and its body may differ
   ttl: 30d  # for so long an event can be sent again by hand
   store_statuses: [2xx]
+  store_reported_work: false
   doubt_statuses: []
   on_doubt: retry  # the sender's retry is the only way that the event will ever arrive

@@ -2,7 +2,8 @@
 #
 # Checked against the source of Therius's WooCommerce and Shopware plugins: the /v1 prefix, the
 # refund with no {id}, and their keys. Not checked, since no copy of its documents or OpenAPI was
-# at hand: the other routes, the format, the 24 hours, the statuses and the shape of errors.
+# at hand: the other routes, that a resume needs no key, the format, the 24 hours, the statuses
+# and the shape of errors.
 defaults:
   key: header:Idempotency-Key
   required: true
@@ -11,11 +12,23 @@ defaults:
   format: uuid4
   ttl: 24h
   wait: 0s  # a concurrent duplicate gets 409 at once
-  # As documented: a 2xx is stored, and every other status frees the key. So if your backend, or a
-  # gateway before it, answers 5xx after the charge, THE RETRY IS CHARGED AGAIN. To hold such a
-  # key, put `doubt_statuses: [server_errors]` in your own defaults.
+  # As documented, only a 2xx is stored. Therius also documents that any 5xx frees the key, but a
+  # gateway's 5xx may follow a charge. So only an error in Therius's own shape frees it here.
   store_statuses: [2xx]
-  doubt_statuses: []
+  store_reported_work: false
+  doubt_statuses: [5xx, server_errors]
+  outcomes:
+    - status: [500, 503]
+      body:
+        error: <text>
+        # Fastify, NestJS, Spring and Rails also send a text `error`, with some of these.
+        statusCode: null
+        status: null
+        timestamp: null
+        path: null
+        stack: null
+        trace: null
+      then: free
   error_body: {error: "{detail}"}  # the plugins take any other shape for a decline
 
 routes:
@@ -25,7 +38,7 @@ routes:
   - path: /payment/{id}/refund
   - path: /payment/{id}/cancel
   - path: /payment/{id}/cancel_or_refund
-  - path: /payment/resume
+  - {path: /payment/resume, required: false}
   - path: /subscription
 
   # A usage event is one per caller, meter and key, for ever, whatever else its body says.
@@ -44,7 +57,7 @@ routes:
   - path: /v1/payment/{id}/refund
   - path: /v1/payment/{id}/cancel
   - path: /v1/payment/{id}/cancel_or_refund
-  - path: /v1/payment/resume
+  - {path: /v1/payment/resume, required: false}
   - path: /v1/payment/refund
   - path: /v1/subscription
   - {<<: *usage, path: /v1/subscription/usage}

@@ -112,6 +112,8 @@ def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator
         if each in read
     ]
     yield from _table([*own, *values, *_rows(stack, found.rule)])
+    if found.rule.key_scheme.reads_any_key_header:
+        yield "With no other key, a header whose name ends in Idempotency-Key is the key."
 
 
 def _name_of(stack: LayeredRule) -> str:

@@ -46,12 +46,15 @@ def errors_in(rule_set: RuleSet) -> Iterator[Diagnostic]:
 def warnings_about(rule_set: RuleSet) -> Iterator[Diagnostic]:
     layered_rules = rule_set.layered_rules
     for index, earlier in _hidden(rule_set.rules):
+        if layered_rules[index].is_exemption:
+            continue
         places = " and ".join(str(layered_rules[each].route.place()) for each in earlier)
         yield layered_rules[index].route.diagnostic(
             f"this route is never used: it is hidden by an earlier one, at {places}", "path"
         )
     for stack, rule in _in_use(rule_set):
-        if rule.policy.ignore and rule.policy.compare == "bytes":
+        ignores_in_body = any(not each.startswith("query:") for each in rule.ignore)
+        if ignores_in_body and rule.compare == "bytes":
             layer = stack.origin("ignore") or stack.route
             yield layer.diagnostic("has no effect with compare: bytes", "ignore")
         keeps_some = any(each.then != "free" for each in rule.outcomes)

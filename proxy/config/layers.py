@@ -8,7 +8,8 @@ so that an error, or the `check` command, can point to the line that a value cam
 last the rule for requests that match no route.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -16,10 +17,12 @@ from proxy.config.document import Document
 from proxy.config.errors import Diagnostic, Location, Place
 from proxy.config.files import PRESET_FILES, PresetFile, validate
 from proxy.rules.rule import RouteFields, Rule, RuleFields, fallback_keys
+from proxy.rules.selectors import ANY_KEY_HEADER
 
 FALLBACK_NAME = "unmatched"
 
-_WRITES_WITH_A_KEY = {"methods": ["POST", "PATCH"], "required": False}
+_WRITES = ["POST", "PATCH", "PUT", "DELETE"]
+_WRITES_WITH_A_KEY = {"methods": _WRITES, "required": False}
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class LayeredRule:
 
     layers: tuple[RuleLayer, ...]
     is_fallback: bool = False
+    is_catch_all: bool = False  # It is `unmatched`, or the rule of a file with no routes.
+    is_exemption: bool = False  # It repeats a route that is off, to keep `unmatched` off its path.
 
     @property
     def route(self) -> RuleLayer:
@@ -106,6 +111,10 @@ class LayeredRule:
             # `errors` is merged code by code. Every other field is replaced whole.
             values |= layer.values | {"errors": values["errors"] | layer.values.get("errors", {})}
         values["name"] = values.get("name") or values["path"].text
+        # Nobody has said what such a request's key is called. But where requests are not compared,
+        # as with webhooks, a key that was meant for something else could get a stranger's response.
+        if self.is_catch_all and fallback_keys(values["key"]) and values["compare"] != "none":
+            values["key"] = tuple(dict.fromkeys((*values["key"], ANY_KEY_HEADER)))
         place = str(self.route.place())
         return Rule.model_construct(**values, is_fallback=self.is_fallback, place=place)
 
@@ -132,26 +141,46 @@ class RuleSet:
         else:
             self.layered_rules = [self._for_no_routes()]
         self.guards_unmatched = _choice(document, "unmatched") in ("", "guard")
-        if self.guards_unmatched and (fallback := self._for_unmatched()):
-            self.layered_rules.append(fallback)
+        if self.guards_unmatched:
+            self.layered_rules += self._for_unmatched()
         self.rules = tuple(stack.rule for stack in self.layered_rules)
 
-    def _with_defaults(self, route: RuleLayer, *, is_fallback: bool = False) -> LayeredRule:
-        return LayeredRule((route, *self._all_defaults), is_fallback)
+    def _with_defaults(self, route: RuleLayer) -> LayeredRule:
+        return LayeredRule((route, *self._all_defaults))
 
     def _for_no_routes(self) -> LayeredRule:
         source = "the rule for no routes"
-        route = RuleLayer.implied(source, {"path": "/**"})
-        return LayeredRule(
-            (route, *self._all_defaults, RuleLayer.implied(source, _WRITES_WITH_A_KEY))
-        )
+        route, fields = RuleLayer.implied(source, {"path": "/**"}), _WRITES_WITH_A_KEY
+        # A PUT or DELETE with no key must still pass, so those are left to `unmatched`.
+        stack = self._with_defaults(route)
+        if stack.origin("required") and stack.rule.required:
+            fields = fields | {"methods": ["POST", "PATCH"]}
+        layers = (route, *self._all_defaults, RuleLayer.implied(source, fields))
+        return LayeredRule(layers, is_catch_all=True)
 
-    def _for_unmatched(self) -> LayeredRule | None:
-        """None if the routes match every POST and PATCH, or if this rule could guard nothing."""
-        rules = [each.rule for each in self.layered_rules]
+    def _exemptions(self) -> Iterator[LayeredRule]:
+        """Each route that is off and lists no methods, again for the other methods that write.
+
+        They come after all the routes, so that they take requests only from `unmatched`.
+        """
+        for stack in self.layered_rules:
+            route, others = (
+                stack.route,
+                [each for each in _WRITES if each not in stack.rule.methods],
+            )
+            if stack.rule.mode == "off" and "methods" not in route.written and others:
+                written = route.written | {"methods": others}
+                values = route.values | {"methods": frozenset(others)}
+                layers = (replace(route, written=written, values=values), *self._all_defaults)
+                yield LayeredRule(layers, is_exemption=True)
+
+    def _for_unmatched(self) -> list[LayeredRule]:
+        """Empty if the routes match every write, or if this rule could guard nothing."""
+        exemptions = list(self._exemptions())
+        rules = [each.rule for each in (*self.layered_rules, *exemptions)]
         covered = {method for each in rules if each.path.shape == "/**" for method in each.methods}
-        if {"POST", "PATCH"} <= covered:
-            return None
+        if covered.issuperset(_WRITES):
+            return []
         route = {"name": FALLBACK_NAME, "path": "/**", "format": "any", "probe": None}
         fields = route | _WRITES_WITH_A_KEY
         if {each.mode for each in rules} - {"off"} == {"shadow"}:  # A trial enforces nothing.
@@ -159,9 +188,10 @@ class RuleSet:
         inherited = self._with_defaults(RuleLayer.implied("", fields)).rule
         keys = [str(each) for each in fallback_keys(inherited.key)]
         if not keys or inherited.mode == "off":
-            return None
+            return []
         layer = RuleLayer.implied("unmatched: guard", fields | {"key": keys})
-        return self._with_defaults(layer, is_fallback=True)
+        layers = (layer, *self._all_defaults)
+        return [*exemptions, LayeredRule(layers, is_fallback=True, is_catch_all=True)]
 
 
 def _choice(document: Document, name: str) -> str:

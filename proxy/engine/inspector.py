@@ -26,7 +26,7 @@ from proxy.engine.capacity import Reservation
 from proxy.engine.request import GuardedRequest
 from proxy.errors import Overloaded
 from proxy.messages import Body, Request, Response
-from proxy.rules.classify import classify
+from proxy.rules.classify import classify, reads_body
 from proxy.rules.rule import Rule
 from proxy.store import Store
 
@@ -79,7 +79,7 @@ class BodyInspector:
 
     async def classify(self, guarded: GuardedRequest, response: Response, is_whole: bool) -> Event:
         rule, limit = guarded.rule, self._max_response_bytes
-        if not (rule.outcomes and is_whole and any(each.reads_body for each in rule.outcomes)):
+        if not (is_whole and reads_body(rule, response.status)):
             return classify(rule, response, limit, is_whole=is_whole)
         size, keys = min(replays.plain_size_bound(response), limit), guarded.reservation.quota_keys
         try:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, Self
 
 from proxy.errors import Problem
 from proxy.rules.paths import PathPattern
-from proxy.rules.selectors import VOUCHED, WHOLE_PATH, Selector, Sources
+from proxy.rules.selectors import ANY_KEY_HEADER, VOUCHED, WHOLE_PATH, Selector, Sources
 
 KeyFormat = Literal["any", "uuid", "uuid4"]
 KeySpelling = Literal["exact", "lenient"]
@@ -77,6 +77,10 @@ class KeyScheme:
     @cached_property
     def key_headers(self) -> frozenset[str]:
         return frozenset(each.name for each in self.key if each.source == "header")
+
+    @cached_property
+    def reads_any_key_header(self) -> bool:
+        return ANY_KEY_HEADER in self.key
 
     def spelled_out(self) -> dict[str, str]:
         """Each field as a file would have it."""
@@ -177,9 +181,23 @@ def unquoted(key: str) -> str:
 
 def offered_keys(scheme: KeyScheme, sources: Sources) -> dict[str, str]:
     """Each value as it was sent, with the key that it stands for, not yet checked."""
+    offered = _offered_in(scheme.key, scheme, sources)
+    if not offered and scheme.reads_any_key_header:
+        # Two such headers may be meant for different services, so they need not agree. The first
+        # by name counts, since a gateway may change their order.
+        ending = ANY_KEY_HEADER.name.removeprefix("*")
+        for name in sorted(n for n in map(str.lower, sources.headers) if n.endswith(ending)):
+            if offered := _offered_in((Selector("header", name),), scheme, sources):
+                break
+    return offered
+
+
+def _offered_in(
+    selectors: tuple[Selector, ...], scheme: KeyScheme, sources: Sources
+) -> dict[str, str]:
     offered = {}
     is_lenient = scheme.key_spelling == "lenient"
-    for selector in scheme.key:
+    for selector in selectors:
         for sent in sources.values(selector):
             if '"' not in sent and "," not in sent:
                 key = sent

@@ -5,7 +5,7 @@ describes such a response, and says whether to store it, free the key or put the
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from functools import cached_property
@@ -33,7 +33,7 @@ from proxy.rules.values import MemberPath, Statuses
 
 Then = Literal["store", "free", "doubt"]
 
-ANY = "*"
+ANY, ANY_TEXT = "*", "<text>"
 
 
 def _text(text: str) -> str:
@@ -46,15 +46,8 @@ def _null_is_a_value(value: Any) -> Any:
     return [None] if value is None else value
 
 
-def _not_a_wildcard(path: str) -> str:
-    if "*" in path.split("."):
-        raise ValueError("expected a member's name or an item's number in place of *")
-    return path
-
-
 _Value = Annotated[str, parsed(str, "value", type=["string", "number", "boolean"])]
 _HeaderValues = Annotated[Many[_Value], ONE_OR_MORE]
-_ExactPath = Annotated[MemberPath, AfterValidator(_not_a_wildcard)]
 _MemberValues = Annotated[Many[_Value | None], ONE_OR_MORE, BeforeValidator(_null_is_a_value)]
 
 
@@ -63,10 +56,11 @@ class Outcome(Section):
     headers: Annotated[
         dict[HeaderName, _HeaderValues], BARE_HEADING_IS_EMPTY, AfterValidator(each_name_once)
     ] = setting({}, "Each header has one of its values. A value may end in `*`.")
-    body: Annotated[dict[_ExactPath, _MemberValues], BARE_HEADING_IS_EMPTY] = setting(
+    body: Annotated[dict[MemberPath, _MemberValues], BARE_HEADING_IS_EMPTY] = setting(
         {},
-        'Each JSON member, such as `errors.0.code`, has one of its values. `"*"` is any but null, '
-        "false or empty; `null` also matches an absent one.",
+        "Each JSON member, such as `errors.0.code` or `items.*.status`, has one of its values. "
+        '`"*"` is any but null, false or empty, and `<text>` any such string; `null` also matches '
+        "an absent one.",
     )
     text: Annotated[str | None, parsed(_text, "text")] = optional("The body holds this text.")
     then: Annotated[Then, choice_of(Then)] = setting(..., "What such a response means.")
@@ -92,13 +86,16 @@ AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
 
 
 def meaning_of(
-    outcomes: Iterable[AnyOutcome], response: Response, max_bytes: int, *, is_whole: bool = True
+    outcomes: Iterable[AnyOutcome], response: Response, max_bytes: int
 ) -> AnyOutcome | None:
+    return first_match(outcomes, Content(response, max_bytes))
+
+
+def first_match(outcomes: Iterable[AnyOutcome], content: "Content") -> AnyOutcome | None:
     """The first entry that matches. If an entry needs a body that cannot be read, it is a doubt."""
-    content = _Content(response, max_bytes, is_whole)
     for outcome in outcomes:
         try:
-            if _head_matches(outcome, response) and _body_matches(outcome, content):
+            if _head_matches(outcome, content.response) and _body_matches(outcome, content):
                 return outcome
         except Unreadable:
             return outcome.model_copy(update={"then": "doubt"})
@@ -106,12 +103,13 @@ def meaning_of(
 
 
 @dataclass
-class _Content:
-    """A body, decoded and parsed only if an entry needs it."""
+class Content:
+    """A response's body, decoded and parsed only if that is needed."""
 
     response: Response
     max_bytes: int
-    is_whole: bool
+    is_whole: bool = True
+    was_not_json: bool = False  # It was needed as JSON, and is something else.
 
     @cached_property
     def plain(self) -> bytes:
@@ -133,6 +131,7 @@ class _Content:
                 raise Unreadable("it is not UTF-8") from None
         except ValueError:
             pass
+        self.was_not_json = True
         return None
 
 
@@ -153,7 +152,7 @@ def _header_is(value: bytes, wanted: bytes) -> bool:
     return value == wanted
 
 
-def _body_matches(outcome: Outcome, content: _Content) -> bool:
+def _body_matches(outcome: Outcome, content: Content) -> bool:
     if outcome.text is not None and outcome.text.encode() not in content.plain:
         return False
     if not outcome.body:
@@ -162,14 +161,29 @@ def _body_matches(outcome: Outcome, content: _Content) -> bool:
         return False
     [document] = content.document
     return all(
-        any(_member_is(member(document, path.split(".")), each) for each in wanted)
+        any(
+            _member_is(value, each)
+            for value in _members_at(document, path.split("."))
+            for each in wanted
+        )
         for path, wanted in outcome.body.items()
     )
+
+
+def _members_at(value: Any, names: list[str]) -> Iterator[Any]:
+    """One member, or one for each item where the path has a `*`."""
+    if ANY not in names:
+        yield member(value, names)
+    elif isinstance(items := member(value, names[: (at := names.index(ANY))]), list):
+        for item in items:
+            yield from _members_at(item, names[at + 1 :])
 
 
 def _member_is(value: Any, wanted: str | None) -> bool:
     if wanted is None or value is None:
         return wanted is value
+    if wanted == ANY_TEXT:
+        return isinstance(value, str) and bool(value)
     if isinstance(value, Decimal):
         try:
             return wanted == ANY or value == Decimal(wanted)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from proxy.templates import fill_json
 
-ERROR_PLACEHOLDERS = ("code", "detail", "status", "title")
+ERROR_PLACEHOLDERS = ("code", "detail", "status", "title", "type")
 
 _KEEP_KEY = "Keep this key and retry with it; do not make a new one."
 
@@ -116,6 +116,6 @@ def problem_body(
         **values,
         # Some SDKs take any JSON body without this member for a success, whatever the status.
         "error": {"type": category, "code": code, "message": detail},
-        **fill_json(members or {}, values),
+        **fill_json(members or {}, values | {"type": category}),
     }
     return json.dumps(problem).encode()

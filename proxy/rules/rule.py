@@ -41,10 +41,11 @@ from proxy.rules.values import (
     AS_TEMPLATE,
     AnySelector,
     DoubtStatuses,
+    EchoSelector,
     ErrorCode,
+    Ignored,
     KeySelectors,
     LookupPath,
-    MemberPath,
     Methods,
     RememberedName,
     RoutePath,
@@ -133,8 +134,10 @@ class RuleFields(Section):
         "How a retry's body is compared with the first: by meaning (JSON, forms and multipart), "
         "by bytes, or not at all.",
     )
-    ignore: Many[MemberPath] = setting(
-        [], "Body fields that a `canonical` comparison leaves out, such as `meta.sent_at`."
+    ignore: Many[Ignored] = setting(
+        [],
+        "What the comparison leaves out: a body field such as `meta.sent_at`, if it is "
+        "`canonical`, or a parameter such as `query:nonce`.",
     )
     ttl: Ttl = setting("24h", "How long a response is replayed. After that, its key is free again.")
     wait: Duration = setting("10s", "How long a duplicate waits for a running attempt to end.")
@@ -152,8 +155,13 @@ class RuleFields(Section):
     )
     doubt_statuses: DoubtStatuses = setting(
         ["server_errors"],
-        "Responses that leave the outcome unknown; this list wins. `server_errors` is every 5xx "
-        "but 501, a 503 with `Retry-After`, and those in `store_statuses`.",
+        "Responses that leave the outcome unknown; this list wins. `server_errors` is 408, 499 "
+        "and every 5xx, but not 501, a 503 with `Retry-After`, or those in `store_statuses`.",
+    )
+    store_reported_work: Boolean = setting(
+        True,
+        "Store a 4xx whose JSON has a `status` or `state` that means done or pending, as with "
+        "3-D Secure or a partly paid batch.",
     )
     outcomes: Many[Outcome] = setting(
         [], "What a response means. The first match wins; with none, the status lists decide."
@@ -169,7 +177,7 @@ class RuleFields(Section):
     replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
         {}, "Members to set in a replayed JSON object. The rest stays exact."
     )
-    replay_echo: Many[AnySelector] = setting(
+    replay_echo: Many[EchoSelector] = setting(
         [], "`body:` members and `header:` values to copy from the retry into the replay."
     )
     on_outage: Annotated[OnOutage, choice_of(OnOutage)] = setting(
@@ -182,8 +190,8 @@ class RuleFields(Section):
     )
     error_body: Annotated[dict[str, Any], AS_TEMPLATE, BARE_HEADING_IS_EMPTY] = setting(
         {},
-        "Members to set in the proxy's errors. `{code}`, `{detail}`, `{status}` and `{title}` "
-        "are filled in.",
+        "Members to set in the proxy's errors. `{code}`, `{detail}`, `{status}`, `{title}` and "
+        "`{type}` are filled in.",
     )
     cors: Cors | None = setting(None, "Lets pages on other origins read errors and replays.")
     ask_unencoded: Boolean = setting(

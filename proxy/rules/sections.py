@@ -37,7 +37,7 @@ class ErrorStyle(Section):
         None, "The status to respond with, from 400 to 599."
     )
     code: Label | None = setting(None, "The body's `code` and `error.code`.")
-    type: Label | None = setting(None, "The body's `error.type`.")
+    type: Label | None = setting(None, "The body's `error.type`, and `{type}` in `error_body`.")
     headers: HeaderFields = setting({}, "Headers to add or replace.")
 
 
@@ -70,13 +70,15 @@ class Jwt(Section):
     jwks_url: WebUrl = optional("Where the issuer publishes its keys.", secret=True)
     jwks_file: WatchedFile = optional("Or a file that holds them.")
     secret: Annotated[str | None, parsed(_secret, "text")] = optional(
-        "Or the shared secret, for HS256.", secret=True
+        "Or the shared secret, for HS256, HS384 and HS512.", secret=True
     )
     issuer: OptionalLabel = optional("The `iss` that a token must have.")
-    audience: Many[Label] = setting([], "A token's `aud` must have one of these.")
+    audience: Many[Label] = setting(
+        [], "A token's `aud`, or its `client_id` if it has no `aud`, must have one of these."
+    )
     source: Annotated[AnySelector, AfterValidator(_header_or_cookie)] = setting(
         "header:Authorization",
-        "The header or cookie that holds the token. `Bearer ` is dropped.",
+        "The header or cookie that holds the token. `Bearer ` or `DPoP ` is dropped.",
         spelled="from",
     )
 

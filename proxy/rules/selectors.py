@@ -1,9 +1,13 @@
 """Selectors name a value in a request: `header:Idempotency-Key`, `body:order.id`."""
 
+import ipaddress
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
+from urllib.parse import urlencode
 
 from multidict import MultiMapping
 
@@ -11,7 +15,7 @@ from proxy.bodies.forms import parse_form
 from proxy.messages import HEADER_NAME
 
 VOUCHED = ("auth", "auth_body", "jwt")  # what `authorize` or a token's issuer says of the caller
-SOURCES = ("header", "query", "cookie", "path", "body", *VOUCHED)
+SOURCES = ("header", "query", "cookie", "path", "body", "host", *VOUCHED)
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -34,6 +38,8 @@ class Selector:
             name = name.lower()
         if source in ("body", "auth_body", "jwt") and "" in name.split("."):
             raise ValueError(f"expected member names between the dots, as in {source}:order.id")
+        if source == "host" and name != "name":
+            raise ValueError("expected host:name")
         return cls(source, name)
 
     def __str__(self) -> str:
@@ -41,6 +47,9 @@ class Selector:
 
 
 WHOLE_PATH = Selector("path", "**")  # any route has it, spelled as it is matched
+WHOLE_QUERY = Selector("query", "**")
+# As a key, this is any header whose name ends so. It is read only if the request has no other key.
+ANY_KEY_HEADER = Selector("header", "*idempotency-key")
 # For each source that is vouched for, the value that says by whom: the token's issuer, or the path
 # of `authorize`. No file can name the second.
 ISSUER, AUTHORIZE_PATH = Selector("jwt", "iss"), Selector("auth", "")
@@ -77,9 +86,23 @@ class Sources(NamedTuple):
             return self.body.get(name, ())
         if source == "path":
             return (self.path.get(name, ""),)
+        if source == "host":
+            return (host_name(self.headers.get("Host", "")),)
+        if selector == WHOLE_QUERY:  # The order of names, and how they are escaped, do not count.
+            pairs = [(each, value or "") for each, value in parse_form(self.query) if each or value]
+            return (urlencode(sorted(pairs, key=lambda pair: pair[0]), errors="surrogateescape"),)
         if source == "query":
             return [value or "" for each, value in parse_form(self.query) if each == name]
         return [value for each, value in cookies_in(self.headers) if each == name]
+
+
+def host_name(host: str) -> str:
+    """Empty for an IP address or localhost. They and the port name a replica, and not a site."""
+    name = re.sub(r":\d*$", "", host).lower().removesuffix(".")
+    with suppress(ValueError):
+        ipaddress.ip_address(name.strip("[]"))
+        return ""
+    return "" if name == "localhost" else name
 
 
 def cookies_in(headers: MultiMapping[str]) -> list[tuple[str, str]]:

@@ -11,11 +11,29 @@ Meaning = Literal["done", "pending", "failed"]
 
 STATUS_MEMBERS = ("status", "state")
 
+# Beside the plain words, these are the statuses of Stripe, Adyen, PayPal, Square, Braintree,
+# Mollie, Checkout.com and Open Banking. Some are left out on purpose. `refunded` and `voided` are a
+# success for one operation and the undoing of another. `open`, `created`, `accepted` and
+# `requires_payment_method` may describe something that nobody has tried to pay yet.
 _WORDS: dict[Meaning, str] = {
-    "done": "succeeded success successful completed complete paid captured settled approved "
-    "authorized authorised",
-    "pending": "pending processing requires_action requires_capture in_progress",
-    "failed": "failed failure declined refused rejected denied error canceled cancelled",
+    "done": """
+        succeeded success successful completed complete paid captured settled approved
+        authorized authorised partially_captured
+        submitted_for_settlement settling settlement_confirmed
+        accepted_settlement_completed accepted_credit_settlement_completed accepted_without_posting
+        acsc accc
+    """,
+    "pending": """
+        pending processing in_progress requires_action requires_capture payer_action_required
+        received redirect_shopper identify_shopper challenge_shopper present_to_shopper
+        partially_authorised authorizing settlement_pending
+        accepted_settlement_in_process acsp pdng
+    """,
+    "failed": """
+        failed failure declined refused rejected denied error canceled cancelled expired
+        gateway_rejected processor_declined settlement_declined settlement_failed
+        authorization_expired rjct
+    """,
 }
 _SEPARATORS = re.compile(r"[\s_-]+")
 _MEANINGS = {

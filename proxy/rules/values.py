@@ -18,9 +18,10 @@ from proxy.fields.scalars import (
     from_variable,
     parsed,
 )
+from proxy.messages import FRAMING
 from proxy.rules.paths import PathPattern
 from proxy.rules.problems import PROBLEMS
-from proxy.rules.selectors import SOURCES, VOUCHED, WHOLE_PATH, Selector
+from proxy.rules.selectors import SOURCES, VOUCHED, WHOLE_PATH, WHOLE_QUERY, Selector
 from proxy.templates import PLACEHOLDER
 
 T = TypeVar("T")
@@ -56,6 +57,10 @@ class StatusSet(frozenset[int]):
     @property
     def has_server_errors(self) -> bool:
         return SERVER_ERRORS in self.entries
+
+    def names(self, status: int) -> bool:
+        """Whether the list has this status by its number, and not just by its class."""
+        return range(status, status + 1) in self.entries
 
     def spelled(self) -> list[str]:
         """As a file would have it, in order, with each whole class as one entry."""
@@ -120,9 +125,22 @@ def _stored_selector(text: str) -> Selector:
 def _key_selector(text: str) -> Selector:
     if (selector := _stored_selector(text)) == WHOLE_PATH:
         raise ValueError("expected one {name} of the path; path:** is for scope and namespace")
+    if selector == WHOLE_QUERY or selector.source == "host":
+        raise ValueError(
+            f"expected one value of the request; {selector} is for scope and namespace"
+        )
     if selector.source in VOUCHED:
         hint = f"{selector.source}: names a caller, not an operation"
         raise ValueError(f"expected a part of the request; {hint}")
+    return selector
+
+
+def _echo_selector(text: str) -> Selector:
+    selector = _selector(text)
+    if selector.source not in ("body", "header"):
+        raise ValueError("expected body:NAME or header:NAME, since a replay has no other parts")
+    if selector.source == "header" and selector.name in {*FRAMING, "content-encoding"}:
+        raise ValueError("expected no header that says how a message is framed or encoded")
     return selector
 
 
@@ -155,6 +173,14 @@ def _member_path(text: str) -> str:
     if "" in text.strip().split(".") or text.startswith(("body:", "$.")):
         raise ValueError("expected member names alone, joined by dots, such as meta.sent_at")
     return text.strip()
+
+
+def _ignored(text: str) -> str:
+    if not text.strip().startswith("query:"):
+        return _member_path(text)
+    if (selector := _selector(text)) == WHOLE_QUERY:
+        raise ValueError("expected the name of one parameter, as in query:nonce")
+    return str(selector)
 
 
 def _remembered_name(text: str) -> str:
@@ -205,6 +231,7 @@ AS_TEMPLATE = BeforeValidator(lambda value: _json_value(_json_template(value)))
 RoutePath = Annotated[PathPattern, parsed(_pattern, "path pattern")]
 LookupPath = Annotated[PathPattern, parsed(_lookup, "path pattern")]
 AnySelector = Annotated[Selector, parsed(_selector, "selector")]
+EchoSelector = Annotated[Selector, parsed(_echo_selector, "selector")]
 StoredSelector = Annotated[Selector, parsed(_stored_selector, "selector")]
 KeySelectors = Annotated[Many[Annotated[Selector, parsed(_key_selector, "selector")]], ONE_OR_MORE]
 _Method = Annotated[str, parsed(_method, "method", examples=list(_METHODS))]
@@ -220,5 +247,6 @@ else:
     Statuses = Annotated[Many[_Status], AfterValidator(StatusSet.of)]
     DoubtStatuses = Annotated[Many[_DoubtStatus], AfterValidator(StatusSet.of)]
 MemberPath = Annotated[str, parsed(_member_path, "member path", type=["string", "integer"])]
+Ignored = Annotated[str, parsed(_ignored, "member path", type=["string", "integer"])]
 RememberedName = Annotated[str, parsed(_remembered_name, "name")]
 ErrorCode = Annotated[str, parsed(_error_code, "error code")]

@@ -49,7 +49,8 @@ def test_it_lists_routes_and_warnings(run):
         ["POST", "/v1/payments/{id}/refund", "enforce"],
         ["POST", "/v1/payments/7/refund", "enforce"],
         ["POST", "/v1/**", "enforce"],
-        ["PATCH,POST", "unmatched, with a key", "enforce"],
+        ["DELETE,PATCH,PUT", "/v1/ping", "off"],
+        ["DELETE,PATCH,POST,PUT", "unmatched, with a key", "enforce"],
     ]
     assert re.fullmatch(r"warning: rules.yaml:13: .* hidden .* rules.yaml:7\n", result.stderr)
 
@@ -72,7 +73,8 @@ def test_it_shows_where_each_value_came_from(run):
     [
         ("POST", "/v1/ping", "matches the route /v1/ping, and streams through unguarded"),
         ("POST", "/v2/refunds", "matches no route"),
-        ("PUT", "/v1/refunds", "The path has a route for POST"),
+        ("GET", "/v1/refunds", "The path has a route for POST"),
+        ("PUT", "/v1/ping", "matches the route /v1/ping, and streams through unguarded"),
     ],
 )
 def test_it_says_when_a_request_is_unguarded(run, method, path, expected):

@@ -3,10 +3,12 @@
 import pytest
 
 from proxy.config import load
+from proxy.rules.keys import KeyScheme
 from proxy.rules.routing import match, match_lookup
 from tests.config.conftest import UPSTREAM
 from tests.rig.production import ROOT
 
+WRITES = {"POST", "PATCH", "PUT", "DELETE"}
 PAY = "routes: [{name: pay, path: /pay, probe: {path: '/find/{key}'}}]\n"
 
 
@@ -93,8 +95,9 @@ def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
           probe: {path: "/{key}"}
     """).rules
     rule = match(rules, "PATCH", "/pay.json").rule
-    assert (rule.name, rule.is_fallback, rule.methods) == ("unmatched", True, {"POST", "PATCH"})
-    assert (spelled(rule.key_scheme.key), rule.key_scheme.format) == (["header:x-key"], "any")
+    assert (rule.name, rule.is_fallback, rule.methods) == ("unmatched", True, WRITES)
+    assert spelled(rule.key_scheme.key) == ["header:x-key", "header:*idempotency-key"]
+    assert rule.key_scheme.format == "any"
     assert (rule.required, rule.probe, rule.policy.ttl_s) == (False, None, 3600)
     assert "header:stripe-account" in spelled(rule.key_scheme.namespace)
 
@@ -109,7 +112,9 @@ def test_unmatched_takes_defaults_but_no_probe_format_or_request_id(loaded):
         ("routes: [{path: /a, mode: enforce}]\ndefaults: {mode: shadow}", "shadow"),
         ("routes: [{path: /a, mode: enforce}]\ndefaults: {mode: off}", None),
         ("routes: [{path: /a}]\ndefaults: {key: [header:X-Request-Id, body:key]}", None),
-        ("routes: [{path: /**, methods: [POST, PATCH]}]", None),
+        ("routes: [{path: /**, methods: [POST, PATCH]}]", "enforce"),
+        ("routes: [{path: /**, methods: [POST, PATCH, PUT, DELETE]}]", None),
+        ("routes: [{path: /a}, {path: /**, mode: off}]", None),
         ("defaults: {}", None),  # the rule for no routes takes everything
     ],
 )
@@ -169,3 +174,31 @@ def test_among_many_routes_the_first_match_wins(write):
     found = match_lookup(rules, "/k7/Key%2F1.json")
     assert (found.rule, found.path_values) == (rules[7], {"key": "Key/1"})
     assert match_lookup(rules, "/k7/key") is None
+
+
+def test_a_route_that_is_off_keeps_only_unmatched_off_its_other_methods(loaded):
+    settings = loaded("""
+        routes:
+          - {path: /files, mode: off}
+          - {path: /listed, mode: off, methods: [POST]}
+          - {path: /files, methods: [DELETE], name: later}
+    """)
+    requests = [("PUT", "/files"), ("DELETE", "/files"), ("PUT", "/listed")]
+    found = [match(settings.rules, *each).rule for each in requests]
+    assert [(rule.name, rule.mode) for rule in found] == [
+        ("/files", "off"),
+        ("later", "enforce"),
+        ("unmatched", "enforce"),
+    ]
+    assert settings.warnings == ()
+
+
+def test_with_no_routes_a_required_key_is_not_required_of_a_put(loaded):
+    rules = loaded("defaults: {required: true}").rules
+    assert [match(rules, each, "/a").rule.required for each in ("POST", "PUT")] == [True, False]
+
+
+def test_only_catch_all_rules_read_any_key_header_and_their_stored_scheme_says_so(loaded):
+    rules = [*loaded(PAY).rules, *loaded("routes:").rules, *loaded("preset: github-webhooks").rules]
+    stored = [KeyScheme.from_stored(rule.stored_schemes[0]) for rule in rules]
+    assert [each.reads_any_key_header for each in stored] == [False, True, True, False, False]

@@ -15,11 +15,13 @@ from proxy.messages import Body, Response
 from proxy.rules.classify import classify
 from proxy.rules.identity import identify
 from proxy.rules.keys import offered_keys, valid_key
+from proxy.rules.problems import PROBLEMS
 from proxy.rules.routing import match
 from proxy.rules.selectors import Sources
 from tests.rig import answer, reset
 
 STORE, FREE, DOUBT = Event.SUCCEED, Event.NO_EFFECT, Event.LOSE_TRACK
+WORK = b'{"status": "requires_action"}'
 KEY, DAY = str(uuid.uuid4()), 86400
 
 
@@ -30,23 +32,19 @@ class Preset:
     def rule(self, path, method="POST"):
         return match(self.rules, method, path).rule
 
-    def record(self, path, headers=(), body=None):
+    def record(self, path, headers=(), body=None, query=""):
         """The id of the record that a request meets; None if it passes; or why it is refused."""
         found = match(self.rules, "POST", path)
         if found is None or (rule := found.rule).mode == "off":
             return None
         content = Body(json.dumps(body or {}).encode(), "application/json")
         fields = examine(content, rule.policy, rule.body_fields).fields
-        sources = Sources(CIMultiDict(headers), "", found.path_values, fields)
+        sources = Sources(CIMultiDict(headers), query, found.path_values, fields)
         if not (offered := offered_keys(rule.key_scheme, sources)) and not rule.required:
             return None
         try:
-            return identify(
-                rule.key_scheme,
-                "",
-                sources,
-                valid_key(rule.key_scheme, offered, rule.max_key_length),
-            ).id
+            key = valid_key(rule.key_scheme, offered, rule.max_key_length)
+            return identify(rule.key_scheme, "", key, sources).id
         except Problem as problem:
             return problem.code
 
@@ -74,7 +72,12 @@ def test_therius():
             )
     path = "/v1/payment/refund"
     assert therius.record(path, {"Idempotency-Key": "wc_purchase_1_ab"}) == "key_invalid"
-    assert therius.endings(path, 201, 302, 402, 500, 504) == [STORE, FREE, FREE, FREE, FREE]
+    assert therius.endings(path, 201, 302, 402, 500, 504) == [STORE, FREE, FREE, DOUBT, DOUBT]
+    own = b'{"error": "try again", "code": "busy"}'
+    assert therius.endings(path, 500, 503, 501, 502, body=own) == [FREE, FREE, DOUBT, DOUBT]
+    for other in ({"error": {"code": 1}}, {"error": 1}, {"error": "Oops", "statusCode": 500}):
+        assert therius.endings(path, 500, body=json.dumps(other).encode()) == [DOUBT]
+    assert therius.endings(path, 402, body=WORK) == [FREE]
     _, body, _ = therius.error(path, "in_progress")
     assert body["error"] == body["detail"]
 
@@ -116,7 +119,7 @@ def test_stripe():
     ]
     assert stripe.endings("/v2/core/accounts", 200, 500) == [STORE, DOUBT]
     assert stripe.rule("/v2/core/accounts/1", "DELETE").policy.ttl_s == 30 * DAY
-    assert match(stripe.rules, "DELETE", "/v1/customers/1") is None
+    assert stripe.rule("/v1/customers/1", "DELETE").is_fallback
     accounts = [{}, {"Stripe-Account": "a"}, {"Stripe-Context": "a"}, {"Stripe-Context": "b"}]
     assert len({stripe.record("/v2/x", {"Idempotency-Key": KEY} | each) for each in accounts}) == 4
 
@@ -141,6 +144,11 @@ def test_square():
     assert square.rule("/v2/orders/1", "PUT").mode == "enforce"
     status, body, _ = square.error("/v2/payments", "key_reused")
     assert (status, body["errors"][0]["code"]) == (400, "IDEMPOTENCY_KEY_REUSED")
+    for code in PROBLEMS:
+        status, body, _ = square.error("/v2/payments", code)
+        category = "AUTHENTICATION_ERROR" if status == 401 else "INVALID_REQUEST_ERROR"
+        assert body["errors"][0]["category"] == ("API_ERROR" if status >= 500 else category)
+        assert body["errors"][0]["code"].isupper()
 
 
 def test_paypal():
@@ -155,6 +163,11 @@ def test_paypal():
     assert paypal.endings(path, 201, 422, 500) == [STORE, FREE, DOUBT]
     _, body, _ = paypal.error(path, "in_progress")
     assert body["details"][0]["issue"] == "PREVIOUS_REQUEST_IN_PROGRESS"
+    names = {
+        (status, body["name"]) for status, body, _ in (paypal.error(path, c) for c in PROBLEMS)
+    }
+    assert all(name.isupper() for _, name in names)
+    assert {name for status, name in names if status == 409} == {"RESOURCE_CONFLICT"}
 
 
 def notification(**changes):
@@ -175,7 +188,11 @@ def notification(**changes):
             "adyen-webhooks",
             notification(),
             notification(eventDate="later") | {"headers": {"Authorization": "rotated"}},
-            [notification(**{name: "x"}) for name in ("pspReference", "eventCode", "success")],
+            [
+                *(notification(**{name: "x"}) for name in ("pspReference", "eventCode", "success")),
+                notification(originalReference="P0"),
+                notification(additionalData={"disputeStatus": "Lost"}),
+            ],
         ),
         (
             "github-webhooks",
@@ -192,6 +209,15 @@ def test_each_event_arrives_once_at_each_endpoint(name, event, again, others):
     assert first == hooks.record("/Hook/", **again) != hooks.record("/second", **event)
     assert first not in [hooks.record("/hook", **each) for each in others]
     assert hooks.record("/hook") is None
+
+    def at(host, query=""):
+        headers = event.get("headers", {}) | {"Host": host}
+        return hooks.record("/hook", headers, event.get("body"), query)
+
+    assert len({at("a.example"), at("b.example"), at("a.example", "v=2")}) == 3
+    assert (at("A.example:443"), at("10.0.0.7:8080")) == (at("a.example"), first)
+    assert hooks.endings("/hook", 400, 408, body=WORK) == [FREE, FREE]
+    assert (hooks.rule("/hook").on_outage == "forward") == (name == "github-webhooks")
     assert hooks.endings("/hook", 200, 302, 400, 500) == [STORE, FREE, FREE, FREE]
     terms = hooks.rule("/hook").policy
     assert (terms.compare, terms.on_doubt) == ("none", "retry")

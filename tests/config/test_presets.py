@@ -53,20 +53,22 @@ async def test_therius_payments(start, backend, database_url):
     proxy = await start(preset="therius")
     for path in THERIUS_PAYMENTS:
         key = new_key()
-        assert (await proxy.pay(None, path=path)).code == "key_missing"
+        if path != "/payment/resume":
+            assert (await proxy.pay(None, path=path)).code == "key_missing"
         for not_uuid4 in ("order-1", uuid.uuid5(uuid.NAMESPACE_DNS, "a")):
             assert (await proxy.pay(not_uuid4, path=path)).code == "key_invalid"
         first, retry = await proxy.pay(key, path=path), await proxy.pay(key.upper(), path=path)
         assert (first.status, retry.replayed, retry.body) == (201, True, first.body)
         assert await lifetime(database_url, key) == DAY
     assert [exchange.path for exchange in backend.ledger] == THERIUS_PAYMENTS
+    assert (await proxy.pay(None, path="/payment/resume")).status == 201
 
 
-async def test_therius_refuses_a_concurrent_copy_and_frees_the_key_on_any_error(start, backend):
+async def test_therius_refuses_a_concurrent_copy_and_frees_the_key_on_its_errors(start, backend):
     proxy = await start(preset="therius")
     path, key, gate = "/payment/purchase", new_key(), Gate()
-    errors = [400, 402, 429, 500, 502, 504]
-    backend.script(*map(answer, errors), gate)
+    errors = [400, 402, 429, 500, 503]
+    backend.script(*(answer(each, {"error": "try again"}) for each in errors), gate)
     assert [(await proxy.pay(key, path=path)).status for _ in errors] == errors
 
     first = asyncio.create_task(proxy.pay(key, path=path))
@@ -144,6 +146,7 @@ async def test_spolly(start, backend, database_url):
     live = await proxy.pay(key, path=path, caller="sk_live_1")
     assert (test.status, live.status, live.replayed) == (201, 201, False)
 
+    assert (await proxy.pay(key, path=path, caller="sk_live_2")).code == "caller_changed"
     reused = await proxy.pay(key, {"amount": 1}, path=path, caller="sk_live_1")
     assert (reused.status, reused.code) == (422, "idempotencia_reutilizada")
 

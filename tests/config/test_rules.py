@@ -95,9 +95,10 @@ def test_every_field(loaded):
 
 
 @pytest.mark.parametrize("text", ["# nothing yet", "routes:", "routes: []", "defaults:\nadmin:"])
-def test_with_no_routes_every_keyed_post_and_patch_is_guarded(loaded, text):
+def test_with_no_routes_every_keyed_write_is_guarded(loaded, text):
     [rule] = loaded(text).rules
-    assert (rule.path.text, rule.methods, rule.required) == ("/**", {"POST", "PATCH"}, False)
+    assert (rule.path.text, rule.required) == ("/**", False)
+    assert rule.methods == {"POST", "PATCH", "PUT", "DELETE"}
 
 
 def test_defaults_apply_with_no_routes(loaded):

@@ -72,7 +72,11 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
         ("outcomes: [{status: 200}]", "then: missing"),
         ("outcomes: [{status: [], then: free}]", "at least one"),
         ("outcomes: [{text: '', then: free}]", "expected some text"),
-        ("outcomes: [{body: {errors.*.code: A}, then: free}]", "in place of *"),
+        ("replay_echo: query:id", "body:NAME or header:NAME"),
+        ("replay_echo: header:Content-Length", "framed"),
+        ("ignore: 'query:**'", "one parameter"),
+        ("key: 'query:**'", "for scope and namespace"),
+        ("namespace: host:port", "expected host:name"),
         ("outcomes: [{then: store, as: 402}]", "unknown field"),
         ("lookup: /keys", "with {key}"),
         ("lookup: '/keys/{key}', scope: path:shop", "no such name"),
@@ -202,3 +206,9 @@ def test_a_pasted_fence_is_named(refused, text, encoding):
 
 def test_a_no_break_space_in_quotes_or_a_comment_is_not_blamed(refused):
     assert "no-break" not in refused("defaults: {error_body: {a: 'Oui\xa0!'}, ttl: 1}  # a\xa0b")
+
+
+def test_only_ignoring_a_body_field_has_no_effect_on_bytes(loaded):
+    text = "defaults: {compare: bytes, ignore: [%s], replay_echo: [body:id, header:X-Id]}"
+    assert loaded(text % "query:nonce").warnings == ()
+    assert "has no effect" in loaded(text % "query:nonce, sent_at").warnings[0]
