@@ -40,12 +40,15 @@ def _signal_all(processes, how):
 
 
 class Cluster:
-    def __init__(self, *, password=None, copy_of=None, steppable_clock=False, **settings):
+    def __init__(
+        self, *, password=None, copy_of=None, is_backup=False, steppable_clock=False, **settings
+    ):
         self.settings = settings  # read at each start
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         user = f"postgres:{quote(password, safe='')}" if password else "postgres"
         self.url = f"postgresql://{user}@{self.address}/postgres"
+        self._is_backup = is_backup
         self._password, self._primary = password, copy_of
         self._binaries = find_binaries()
         self._server = None
@@ -130,6 +133,11 @@ class Cluster:
         await eventually(lambda: sql(self.url, streaming, "sync" if synchronous else "async"))
         return copy
 
+    async def backup(self):
+        """A running server that was restored from a base backup made now. It ends with this one."""
+        copy = Cluster(password=self._password, copy_of=self, is_backup=True, **self.settings)
+        return await self._cleanup.enter_async_context(copy)
+
     async def promote(self):
         [[promoted]] = await sql(self.url, "SELECT pg_promote()")
         assert promoted, self.log
@@ -154,7 +162,8 @@ class Cluster:
 
     async def _create(self):
         if self._primary:
-            options = ["--write-recovery-conf", "--checkpoint=fast", "--dbname", self._primary.url]
+            options = ["--checkpoint=fast", "--dbname", self._primary.url]
+            options += [] if self._is_backup else ["--write-recovery-conf"]
             await self._run("pg_basebackup", *options)
             return
         auth = ["--auth=trust"]

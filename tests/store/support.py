@@ -78,6 +78,21 @@ async def patiently(step):
     return result
 
 
+async def unpaused(*stores):
+    """Waits until these stores claim keys again, after a restart, a promotion or a restore."""
+
+    async def is_open(store):
+        with contextlib.suppress(Unavailable):
+            for node in (nodes := store.database.node_numbers()):
+                await store.pause.look(node)
+            return all(store.database.server(node).clock.epoch for node in nodes)
+
+    async def are_open():
+        return all([await is_open(store) for store in stores])
+
+    await eventually(are_open)
+
+
 async def paid(proxy, key):
     """Retries as a client does, until the answer is the backend's."""
 

@@ -18,6 +18,7 @@ from tests.store.support import (
     running_jobs_of,
     states,
     success,
+    unpaused,
     waiting_for,
 )
 
@@ -83,6 +84,7 @@ async def test_a_commit_that_no_standby_confirmed_is_never_relied_on():
             open_claim = await store.win("open")
             await sql(url, "ALTER SYSTEM SET synchronous_standby_names = 'absent'")
             await primary.restart()
+            await unpaused(store, hasty)
 
             # While a completion waits, no replay sees it.
             ending = asyncio.create_task(store.attempts.end(success(open_claim)))

@@ -15,8 +15,10 @@ SELECT idempotency_epoch() AS current,
 FROM idempotency_epochs;
 
 -- name: note_epoch
-INSERT INTO idempotency_epochs AS known (node, epoch, paused_at)
-VALUES (:node, :epoch, CASE WHEN :pauses THEN now() END)
+-- It waits for no standby, since whatever could lose this commit begins another epoch.
+INSERT INTO idempotency_epochs (node, epoch, paused_at)
+SELECT :node, :epoch, CASE WHEN :pauses THEN now() END
+WHERE set_config('synchronous_commit', 'local', true) IS NOT NULL
 ON CONFLICT (node) DO UPDATE SET epoch = excluded.epoch, paused_at = now()
 WHERE :pauses;
 
