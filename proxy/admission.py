@@ -10,6 +10,7 @@ some left for the next.
 """
 
 import math
+import time
 from collections.abc import Hashable
 
 # Whom a request counts against, each with the multiple of the free quota that it may hold.
@@ -74,3 +75,17 @@ class Backlog(Quota):
     def note_pace(self, amount: int, seconds: float) -> None:
         self._unit_s += (seconds / amount - self._unit_s) * _WEIGHT_OF_LATEST
         self.capacity = max(self._patience_s / max(self._unit_s, 1e-12), self._least)
+
+
+class Rate:
+    """A token bucket, which holds one second's worth."""
+
+    def __init__(self, per_second: float) -> None:
+        self._interval_s, self._full_at = 1 / per_second, 0.0
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        if self._full_at >= now + 1:
+            return False
+        self._full_at = max(self._full_at, now) + self._interval_s
+        return True

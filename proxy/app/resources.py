@@ -64,7 +64,8 @@ _COLLECT_EVERY_BYTES = 32 * 1024 * 1024  # Arbitrary, and small next to a worker
 
 def tune_interpreter() -> None:
     gc.freeze()  # what start-up made is never garbage, and need not be searched again
-    gc.set_threshold(20_000)  # by default it would search the open requests again and again
+    # By default it would search the open requests again and again. See also `collection_job`.
+    gc.set_threshold(500_000)
     # While a thread scrapes or reloads, the loop waits this long after each of its system calls.
     sys.setswitchinterval(0.0005)
 

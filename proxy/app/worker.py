@@ -61,7 +61,7 @@ class Worker:
         self._gateway = Gateway(
             settings, store.route_tables, self._intake, guard, observer, backend, tracer
         )
-        bounds = Bounds(limits.header, limits.read_timeout)
+        bounds = Bounds(limits.header, limits.read_timeout, self._gateway.buffered)
         self._server = Server(
             self._gateway.handle, unrouted_error_response, bounds, budget.connections
         )

@@ -3,13 +3,15 @@
 A request holds a `Reservation` from its first byte until it, and any attempt that it leaves
 running, is over. The reservation takes one slot, and as many bytes as the request and its response
 keep in memory. A request that does not fit is shed at once; see proxy/admission.py.
+
+A response cannot be shed. It is read as far as its first piece, and waits in its socket for room.
 """
 
 import asyncio
 import time
 from itertools import chain
 
-from proxy.admission import Quota, QuotaKeys, quota_keys
+from proxy.admission import Quota, QuotaKeys, Rate, quota_keys
 from proxy.errors import Overloaded
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import Sources
@@ -18,13 +20,17 @@ from proxy.telemetry import metrics
 # With the default limits, all slots filled with messages of these sizes fit in `buffered`. So such
 # a request counts against no tenant, and such a response never waits for room.
 _SMALL_REQUEST_BYTES = 8 * 1024
-_SMALL_RESPONSE_BYTES = 64 * 1024
+_SMALL_RESPONSE_BYTES = 32 * 1024
+_RESPONSE_COPIES = 2  # It is copied to join its pieces, and again to store it.
 _POLL_S = 0.02
 # How long one response alone may exceed `buffered`. Then the next may too, since one that has
 # stalled would otherwise hold the others up until their keys went into doubt.
 _OVERDRAFT_S = 1.0
 # A tenant that is over its quota may still get replays, out of half of the slots that are free.
 _OVER_QUOTA: QuotaKeys = ((None, 1),)
+# To look for a replay, and to log the refusal, costs half as much as a payment. A flood of those
+# would leave no CPU for the requests that were admitted. This many take under a tenth of a core.
+_CAREFUL_REFUSALS_PER_S = 500
 
 
 class Capacity:
@@ -35,6 +41,7 @@ class Capacity:
         self.uncounted_slots = slots // 20
         self.overdrawn_by: Reservation | None = None
         self.overdraft_ends_at = 0.0
+        self.careful_refusals = Rate(_CAREFUL_REFUSALS_PER_S)
         self._reported, self._will_report = 0, False
 
     def take_slots(self, keys: QuotaKeys, count: int) -> None:
@@ -67,37 +74,41 @@ class Reservation:
 
     def check_room(self, size: int) -> None:
         """Raises Overloaded if a body of this size would be refused, before any of it is read."""
-        if not self._capacity.slots.has_room(1):
+        if self._slot is None and not self._capacity.slots.has_room(1):
             raise Overloaded("in_flight")
         self._check_bytes(size)
 
+    def admit(self) -> str | None:
+        """For a request that has arrived whole. Takes a slot, or says why it is part of a flood.
+
+        With neither, the request goes on to `reserve_slot`, and may still get its replay.
+        """
+        reason = self._take_slot()
+        return reason if reason and not self._capacity.careful_refusals.take() else None
+
     def reserve_slot(self) -> None:
-        capacity, slots = self._capacity, self._capacity.slots
-        if not capacity.bytes.has_room(0):
-            raise Overloaded("buffered")
-        if slots.used < capacity.uncounted_slots:
-            self._slot = ()
-        elif not slots.has_room(1):
-            raise Overloaded("in_flight")
-        elif slots.is_fair(self.quota_keys, 1):
-            self._slot = self.quota_keys
-        elif slots.is_fair(_OVER_QUOTA, 1):
+        if self._slot is None and (reason := self._take_slot()):
+            if reason != "share" or not self._capacity.slots.is_fair(_OVER_QUOTA, 1):
+                raise Overloaded(reason)
             self._slot, self.is_over_quota = _OVER_QUOTA, True
-        else:
-            raise Overloaded("share")
-        capacity.take_slots(self._slot, 1)
+            self._capacity.take_slots(_OVER_QUOTA, 1)
 
     def reserve_bytes(self, size: int) -> None:
         if size:
             self._check_bytes(size)
             self._hold(size)
 
+    def count_response(self, size: int) -> None:
+        """This much of the response is in memory in all, whether there was room or not."""
+        if size > self._response_bytes:
+            self._hold(_RESPONSE_COPIES * (size - self._response_bytes))
+            self._response_bytes = size
+
     async def reserve_for_response(self, size: int) -> None:
         """A response cannot be refused, since the backend has acted. So this waits for room, and
         responses take turns to exceed the limit, or they could all wait for each other."""
-        capacity = self._capacity
-        self._response_bytes += size
-        while self._response_bytes > _SMALL_RESPONSE_BYTES and not capacity.bytes.has_room(size):
+        capacity, more = self._capacity, _RESPONSE_COPIES * max(size - self._response_bytes, 0)
+        while size > _SMALL_RESPONSE_BYTES and not capacity.bytes.has_room(more):
             if capacity.overdrawn_by is self:
                 break
             if capacity.overdrawn_by is None or time.monotonic() >= capacity.overdraft_ends_at:
@@ -105,7 +116,7 @@ class Reservation:
                 capacity.overdraft_ends_at = time.monotonic() + _OVERDRAFT_S
                 break
             await asyncio.sleep(_POLL_S)
-        self._hold(size)
+        self.count_response(size)
 
     def release(self) -> None:
         self.users -= 1
@@ -119,6 +130,22 @@ class Reservation:
             capacity.take_slots(self._slot, -1)
         if capacity.overdrawn_by is self:
             capacity.overdrawn_by = None
+
+    def _take_slot(self) -> str | None:
+        """Returns why not, if it cannot."""
+        capacity, slots = self._capacity, self._capacity.slots
+        if not capacity.bytes.has_room(0):
+            return "buffered"
+        if slots.used < capacity.uncounted_slots:
+            self._slot = ()
+        elif not slots.has_room(1):
+            return "in_flight"
+        elif slots.is_fair(self.quota_keys, 1):
+            self._slot = self.quota_keys
+        else:
+            return "share"
+        capacity.take_slots(self._slot, 1)
+        return None
 
     def _check_bytes(self, size: int) -> None:
         quota = self._capacity.bytes

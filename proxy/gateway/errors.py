@@ -42,7 +42,7 @@ _PAGE_TEXTS = {
 def error_response(problem: Problem, rule: Rule | None = None, as_page: bool = False) -> Response:
     """In the words of the route's `errors` and `error_body`, if there is a route."""
     if isinstance(problem, Overloaded):
-        metrics.SHED.labels(problem.reason).inc()
+        metrics.shed(problem.reason).inc()
     return own_response(*_worded(problem.code, problem.detail, problem.challenge, rule, as_page))
 
 

@@ -56,17 +56,17 @@ class HttpForwarder:
 
         rest = None
         try:
-            head, body = await exchange.head, bytearray()
-            is_too_large = (head.length or 0) > self._max_bytes
-            while not (is_too_large or head.body.at_eof()) and (data := await head.body.readany()):
-                body += data
-                if not (is_too_large := len(body) > self._max_bytes):
-                    await guarded.reservation.reserve_for_response(len(data))
-            if is_too_large:
-                rest = _Unread(head, exchange)
-            elif head.start:
-                await guarded.reservation.reserve_for_response(len(head.start))
+            head, reservation, body = await exchange.head, guarded.reservation, bytearray()
+            while max(head.length or 0, len(body)) <= self._max_bytes and not head.body.at_eof():
+                # Until there is room, the stream pauses, and the socket holds the rest.
+                reservation.count_response(head.body.total_bytes)
+                if not head.body.is_eof():
+                    await reservation.reserve_for_response(head.length or len(body))
+                body += await head.body.readany()
             content = head.start or bytes(body)
+            reservation.count_response(len(content))
+            if max(head.length or 0, len(content)) > self._max_bytes:
+                rest = _Unread(head, exchange)
             return Response(head.status, head.headers, content, head.reason, False, rest)
         finally:
             if rest is None:

@@ -2,13 +2,14 @@
 
 import json
 import time
+from collections.abc import Awaitable
 
 from proxy.config import Settings
 from proxy.engine.capacity import Capacity, Reservation
 from proxy.engine.guard import Guard
 from proxy.engine.request import Reply
 from proxy.engine.shadow import ShadowObserver
-from proxy.errors import Problem, Unavailable
+from proxy.errors import Overloaded, Problem, Unavailable
 from proxy.gateway.credentials import Unauthorized
 from proxy.gateway.errors import error_response, own_response
 from proxy.gateway.forwarder import HttpForwarder, stream_rest
@@ -52,43 +53,42 @@ class Gateway:
         self._capacity = {
             mode: Capacity(limits.in_flight, limits.buffered) for mode in ("enforce", "shadow")
         }
+        self.buffered = self._capacity["enforce"].bytes
 
-    async def handle(self, incoming: IncomingRequest) -> None:
+    def handle(self, incoming: IncomingRequest) -> Awaitable[None] | None:
+        """Returns the rest of the work, or None if the request has been shed.
+
+        This is no coroutine, so that a flood costs no tasks, and so that each request is counted
+        before the next one of the same turn of the loop is judged.
+        """
         routing, method = self._route_tables.routing, incoming.method
         is_read = method == "GET" or method == "OPTIONS"
         if is_read and (route := routing.lookup_route(incoming.path)):
             if method == "GET":
-                return await self._look_up(incoming, route)
+                return self._look_up(incoming, route)
             if route.rule.cors and "Access-Control-Request-Method" in incoming.headers:
-                return await _send_preflight(incoming, route.rule)
+                return _send_preflight(incoming, route.rule)
 
-        route = routing.route(method, incoming.path)
-        rule = route.rule if route else None
-        try:
-            if route and await self._handle_if_guarded(incoming, route):
-                return None
-            if rule and rule.is_fallback:  # `unmatched` is only for requests that have a key.
-                rule = None
-            incoming.check()
-            if method in _WRITES:
-                metrics.UNGUARDED_WRITES.inc()
-            await self._passthrough.relay(incoming, rule.name if rule else "none")
-        except Problem as problem:
-            metrics.requests(rule.name if rule else "none", problem.code).inc()
-            await _send_own(incoming, rule, error_response(problem, None, _is_browser(incoming)))
-
-    async def _handle_if_guarded(self, incoming: IncomingRequest, route: Route) -> bool:
-        """False if it is to stream through after all, as when it needs no key and has none."""
+        if (route := routing.route(method, incoming.path)) is None:
+            return self._pass_through(incoming, None)
         rule, head = route.rule, Sources(incoming.headers, incoming.query, route.path_values)
         if rule.mode == "off" or not (rule.required or route.may_have_key(head)):
-            return False
+            return self._pass_through(incoming, rule)
         reservation = Reservation(self._capacity[rule.mode], rule, head)
-        try:
-            if rule.mode == "shadow":
-                await self.shadow.relay(incoming, route, reservation)
-                return True
+        if rule.mode == "shadow":
+            return self._shadow(incoming, route, reservation)
+        if incoming.needs_no_waiting and (reason := reservation.admit()):
+            metrics.requests(rule.name, "overloaded").inc()
+            response = error_response(Overloaded(reason), rule, _is_browser(incoming))
+            incoming.respond(_with_cors(incoming, rule, response))
+            return None
+        return self._enforce(incoming, route, reservation)
 
-            began_at, key = time.monotonic(), None
+    async def _enforce(
+        self, incoming: IncomingRequest, route: Route, reservation: Reservation
+    ) -> None:
+        rule, began_at, key = route.rule, time.monotonic(), None
+        try:
             trace = self._tracer.begin(incoming.method, rule.name, incoming.headers)
             try:
                 incoming.check()
@@ -100,18 +100,40 @@ class Gateway:
                 forwarder = HttpForwarder(incoming, guarded, self._backend, limit)
                 reply = await self._guard.handle(guarded, forwarder)
             except NotGuarded:
-                trace.end("passthrough", None)
-                return False
+                reply = None
             except _REFUSALS as error:
+                reply = _refusal(error)
                 if isinstance(error, Unavailable) and rule.on_outage == "forward":
                     log.warning("forwarded unguarded in an outage", route=rule.name, key=key)
-                    trace.end("passthrough", None)
-                    return False
-                reply = _refusal(error)
-            await _send(incoming, rule, reply, key, trace, began_at)
-            return True
+                    reply = None
+            if reply:
+                await _send(incoming, rule, reply, key, trace, began_at)
+                return
         finally:
             reservation.release()
+        trace.end("passthrough", None)
+        await self._pass_through(incoming, rule)
+
+    async def _shadow(
+        self, incoming: IncomingRequest, route: Route, reservation: Reservation
+    ) -> None:
+        try:
+            await self.shadow.relay(incoming, route, reservation)
+        except Problem as problem:
+            await _refuse_unguarded(incoming, route.rule, problem)
+        finally:
+            reservation.release()
+
+    async def _pass_through(self, incoming: IncomingRequest, rule: Rule | None) -> None:
+        if rule and rule.is_fallback:  # `unmatched` is only for requests that have a key.
+            rule = None
+        try:
+            incoming.check()
+            if incoming.method in _WRITES:
+                metrics.UNGUARDED_WRITES.inc()
+            await self._passthrough.relay(incoming, rule.name if rule else "none")
+        except Problem as problem:
+            await _refuse_unguarded(incoming, rule, problem)
 
     async def _look_up(self, incoming: IncomingRequest, route: Route) -> None:
         """Tells a caller the state of its key, and never shows a stored response."""
@@ -180,11 +202,20 @@ def _is_browser(incoming: IncomingRequest) -> bool:
     return "application/xhtml+xml" in incoming.headers.get("Accept", "")
 
 
-async def _send_own(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
+def _with_cors(incoming: IncomingRequest, rule: Rule | None, response: Response) -> Response:
     if rule and rule.cors:
-        response = rule.cors.applied(response, incoming.headers.get("Origin"))
-    incoming.respond(response)
+        return rule.cors.applied(response, incoming.headers.get("Origin"))
+    return response
+
+
+async def _send_own(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
+    incoming.respond(_with_cors(incoming, rule, response))
     await incoming.connection.drain()
+
+
+async def _refuse_unguarded(incoming: IncomingRequest, rule: Rule | None, problem: Problem) -> None:
+    metrics.requests(rule.name if rule else "none", problem.code).inc()
+    await _send_own(incoming, rule, error_response(problem, None, _is_browser(incoming)))
 
 
 async def _send_preflight(incoming: IncomingRequest, rule: Rule) -> None:

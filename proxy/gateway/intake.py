@@ -15,7 +15,7 @@ from proxy.config.settings import Settings
 from proxy.engine.capacity import Reservation
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
-from proxy.errors import Problem
+from proxy.errors import Problem, Unavailable
 from proxy.gateway.credentials import Credentials
 from proxy.http.client import Client
 from proxy.http.request import IncomingRequest
@@ -245,7 +245,7 @@ class Intake:
             found = [each.with_vouched(vouched) for each in found]
             its_keys = its_keys._replace(sources=sources._replace(vouched=vouched), found=found)
         if not self.is_open:
-            raise Problem("database_unavailable")
+            raise Unavailable("the proxy has not finished starting")
         if len(found) == 1 and not refusal:
             return identity.identify(*found[0][:4]), its_keys
         return identity.combine(found, refusal, has_caller=has_caller), its_keys

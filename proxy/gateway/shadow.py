@@ -4,7 +4,7 @@ import asyncio
 
 from proxy.engine.capacity import Reservation
 from proxy.engine.shadow import CopiedResponse, ForwardResult, ShadowObserver
-from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
+from proxy.errors import NotSent, Overloaded, Problem, ResponseLost, Unavailable
 from proxy.gateway.credentials import Unauthorized
 from proxy.gateway.intake import Intake
 from proxy.gateway.passthrough import Passthrough
@@ -124,6 +124,8 @@ class Shadow:
             await self._observer.observe(guarded, result, count)
         except Problem as problem:
             count(problem.code)
+        except Unavailable:
+            count("database_unavailable")
         except NotGuarded:
             count("passthrough")
         except Unauthorized:

@@ -15,7 +15,7 @@ from proxy.messages import Headers
 
 __all__ = ["HttpProcessingError", "RequestHead", "rfc822_formatted_time"]
 
-READ_BUFFER_BYTES = 128 * 1024  # Arbitrary. A stream pauses its socket at twice this.
+READ_BUFFER_BYTES = 16 * 1024  # Arbitrary. A stream pauses its socket at twice this.
 MAX_HEADERS = 512  # Arbitrary, and far above what real clients send.
 
 _MAX_TRAILER_BYTES = 64 * 1024  # Arbitrary. Trailers are read only to be dropped.

@@ -12,7 +12,8 @@ from http import HTTPStatus
 
 from aiohttp import EMPTY_PAYLOAD, HttpVersion10, HttpVersion11, StreamReader
 
-from proxy.errors import Problem
+from proxy.admission import Quota, QuotaKeys
+from proxy.errors import Overloaded, Problem
 from proxy.http.internals import (
     MAX_HEADERS,
     HeadParser,
@@ -33,6 +34,12 @@ _MAX_PATH_MARKS = 2048  # each / \ and % in a path makes matching it against the
 _MAX_CUTS = 64  # how often one read of a chunked body is split to look for the body's end
 _MAX_SKIPPED_BYTES = 1024 * 1024  # of a rejected body; past this, a new connection is cheaper
 
+# Ordinary heads are smaller than this, and cost little next to their connection. The larger ones
+# together may hold only as much of `limits.buffered` as is still free, so half of it at most.
+_SMALL_HEAD_BYTES = 8 * 1024
+_LARGE_HEADS: QuotaKeys = (("large heads", 1),)
+_COPIES_OF_A_HEAD = 3  # as bytes, as text, and in the request for the backend
+
 # aiohttp rejects a repeat of these headers, though none of them frames or addresses a request.
 _REPEATABLE = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):).", re.I
@@ -48,7 +55,7 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 class RequestReader:
     """Add bytes to `unread`, then call `read_head` or `read_body`. Both may raise Problem."""
 
-    def __init__(self, connection: Peer, max_header_bytes: int) -> None:
+    def __init__(self, connection: Peer, max_header_bytes: int, buffered: Quota) -> None:
         self.unread = b""
         self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
         self.whole_body = b""  # in place of `body`, if all of it came with the head
@@ -61,6 +68,7 @@ class RequestReader:
         self._parser: RequestParser | None = None  # of a request that is not ordinary
         self._bytes_left: int | None = None  # None for a chunked body
         self._searched = self._overhead_bytes = 0
+        self._buffered, self._counted_bytes, self._parsed_bytes = buffered, 0, 0
 
     def read_head(self) -> RequestHead | None:
         if self.bytes_to_skip:
@@ -76,6 +84,9 @@ class RequestReader:
             self._searched = len(unread)
             return None
         head, self.unread, self._searched = unread[:end], unread[end:], 0
+        if end > _SMALL_HEAD_BYTES:
+            self._parsed_bytes = _COPIES_OF_A_HEAD * end
+            self._count(self._parsed_bytes)
         self._parser, self.body = None, EMPTY_PAYLOAD
         if (message := self._heads.parse(head)) is None:
             self._parser = parser = self._parse(head)
@@ -101,16 +112,24 @@ class RequestReader:
         return message
 
     def read_body(self) -> None:
-        if not self.unread or self.body.is_eof():
-            return
+        """What it leaves unread is part of a head, or requests that wait their turn."""
         if (left := self._bytes_left) is None:
             self._read_chunks()
-            return
-        piece, self.unread = self.unread[:left], self.unread[left:]
-        self._bytes_left = left - len(piece)
-        self.body.feed_data(piece)
-        if not self._bytes_left:
-            self.body.feed_eof()
+        elif not self.body.is_eof():
+            piece, self.unread = self.unread[:left], self.unread[left:]
+            self._bytes_left = left - len(piece)
+            self.body.feed_data(piece)
+            if not self._bytes_left:
+                self.body.feed_eof()
+        if len(self.unread) > _SMALL_HEAD_BYTES:
+            self._count(self._parsed_bytes + len(self.unread))
+
+    def _count(self, size: int) -> None:
+        more = size - self._counted_bytes
+        if not (self._buffered.has_room(more) and self._buffered.is_fair(_LARGE_HEADS, more)):
+            raise Overloaded("buffered")
+        self._buffered.take(_LARGE_HEADS, more)
+        self._counted_bytes = size
 
     def _read_chunks(self) -> None:
         cuts = 0
@@ -139,6 +158,9 @@ class RequestReader:
         if not self.body.is_eof():
             self.bytes_to_skip = self._bytes_left or 0
         self._parser, self.body, self.whole_body = None, EMPTY_PAYLOAD, b""
+        if self._counted_bytes:
+            self._buffered.take(_LARGE_HEADS, -self._counted_bytes)
+        self._counted_bytes = self._parsed_bytes = 0
 
     def _parse(self, head: bytes) -> RequestParser:
         try:

@@ -14,7 +14,7 @@ import errno
 import socket
 import ssl
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 
 from proxy.background import Job
@@ -29,6 +29,11 @@ from proxy.telemetry.logs import describe, log
 BACKLOG = 4096  # Linux's default for net.core.somaxconn, which caps it anyway
 
 _MAX_SPARE_TASKS = 256  # Arbitrary. Any more requests at once get a new task each.
+# Measured with `scripts/bench flood`. More would leave too little time for the running requests,
+# and fewer too little for refusing the rest.
+_STARTS_PER_TURN = 256
+# While more than this many wait, a new connection is cheaper to leave in the kernel's queue.
+_MAX_ARRIVED = 4 * _STARTS_PER_TURN
 
 _Queue = OrderedDict[ServerConnection, None]  # oldest first
 
@@ -36,12 +41,15 @@ _Queue = OrderedDict[ServerConnection, None]  # oldest first
 class Server:
     def __init__(
         self,
-        handle: Callable[[IncomingRequest], Awaitable[None]],
+        handle: Callable[[IncomingRequest], Awaitable[None] | None],
         error_response: Callable[[Problem], Response],
         bounds: Bounds,
         max_connections: int,
     ) -> None:
-        """`error_response` renders the errors that arise before there is a request to handle."""
+        """`handle` returns the work to await, or None if it has already responded.
+
+        `error_response` renders the errors that arise before there is a request to handle.
+        """
         self.error_response = error_response
         self.timeout_job = Job(self._drop_stalled, every_s=min(bounds.read_timeout_s / 4, 1))
         self._handle, self._bounds, self._max_connections = handle, bounds, max_connections
@@ -58,8 +66,9 @@ class Server:
         self._idle: _Queue = OrderedDict()
         self._rejected: _Queue = OrderedDict()
         self._opening: dict[ServerConnection, asyncio.Task[None]] = {}
+        self._arrived: deque[IncomingRequest] = deque()  # those that wait for their start
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spare_tasks: list[asyncio.Future[IncomingRequest]] = []  # each awaits a request
+        self._spare_tasks: list[asyncio.Future[tuple[IncomingRequest, Awaitable[None]]]] = []
 
     async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._tls, self._acceptor = tls, Acceptor(listening, self._admit)
@@ -100,7 +109,7 @@ class Server:
             connection.rejection = Overloaded("connections")
         self._opening[connection] = self._loop.create_task(self._open(connection, accepted))
         self._surplus = (self._surplus + 1) % self._max_surplus if is_full else 0
-        return not is_full or self._surplus > 0
+        return (not is_full or self._surplus > 0) and len(self._arrived) < _MAX_ARRIVED
 
     async def _open(self, connection: ServerConnection, accepted: socket.socket) -> None:
         tls = self._tls
@@ -151,38 +160,61 @@ class Server:
     # Requests
 
     def serve(self, connection: ServerConnection, head: RequestHead) -> None:
-        request = IncomingRequest(head, connection, len(self._busy) < self._max_streams)
+        if not self._arrived:
+            self._loop.call_soon(self._start_some)
+        self._arrived.append(IncomingRequest(head, connection, len(self._busy) < self._max_streams))
         self._busy.add(connection)
         self._idle.pop(connection, None)
-        if self._spare_tasks:
-            self._spare_tasks.pop().set_result(request)
-        else:
-            task = self._loop.create_task(self._keep_serving(request))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.remove)
 
-    async def _keep_serving(self, request: IncomingRequest) -> None:
+    def _start_some(self) -> None:
+        """Only so many in one turn of the loop, so that a flood cannot starve the running ones."""
+        arrived = self._arrived
+        requests = [arrived.popleft() for _ in range(min(len(arrived), _STARTS_PER_TURN))]
+        if arrived:
+            self._loop.call_soon(self._start_some)
+        for request in requests:
+            try:
+                work = self._handle(request)
+            except Exception as error:
+                _break_off(request, error)
+                work = None
+            if work is None:
+                self._end(request)
+            elif self._spare_tasks:
+                self._spare_tasks.pop().set_result((request, work))
+            else:
+                task = self._loop.create_task(self._keep_serving(request, work))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.remove)
+
+    async def _keep_serving(self, request: IncomingRequest, work: Awaitable[None]) -> None:
         """Serves one request after another, since waking a task is cheaper than making one."""
         while True:
-            connection = request.connection
             try:
-                await self._handle(request)
+                await work
             except Exception as error:
-                log.error("a request failed unexpectedly", error=describe(error))
-                connection.break_off()
-            finally:
-                self._busy.remove(connection)
-            if connection.transport is None:
-                # It has counted until now, because its request held sockets to the backend.
-                self.forget(connection)
-            else:
-                self._idle[connection] = None
-            connection.end_request(keep=request.keeps_connection)
-            del request, connection  # so that a waiting task keeps no body in memory
+                _break_off(request, error)
+            self._end(request)
+            del request, work  # so that a waiting task keeps no body in memory
             if len(self._spare_tasks) >= _MAX_SPARE_TASKS:
                 return
             self._spare_tasks.append(self._loop.create_future())
-            request = await self._spare_tasks[-1]
+            request, work = await self._spare_tasks[-1]
+
+    def _end(self, request: IncomingRequest) -> None:
+        connection = request.connection
+        self._busy.remove(connection)
+        if connection.transport is None:
+            # It has counted until now, because its request held sockets to the backend.
+            self.forget(connection)
+        else:
+            self._idle[connection] = None
+        connection.end_request(keep=request.keeps_connection)
+
+
+def _break_off(request: IncomingRequest, error: Exception) -> None:
+    log.error("a request failed unexpectedly", error=describe(error))
+    request.connection.break_off()
 
 
 # A batch grows with the length of the loop's last turn. A busy worker thus keeps up, while idle

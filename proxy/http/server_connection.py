@@ -6,12 +6,14 @@ the connection notes a deadline, and the server calls `drop_if_stalled` now and 
 """
 
 import asyncio
+import math
 import socket
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from aiohttp import StreamReader
 
+from proxy.admission import Quota
 from proxy.errors import Problem
 from proxy.http.internals import READ_BUFFER_BYTES, RequestHead
 from proxy.http.request_reader import RequestReader, response_head
@@ -34,6 +36,7 @@ class BodyBroken(Exception):
 class Bounds(NamedTuple):
     header_bytes: int
     read_timeout_s: float
+    buffered: Quota = Quota(math.inf)  # Large heads count against it.
 
 
 class _Server(Protocol):
@@ -54,7 +57,8 @@ class ServerConnection(Peer):
         self.peer, self.scheme = b"unknown", b"http"
         self.rejection: Problem | None = None  # sent as soon as the connection is made
         self._received_at = loop.time()
-        self._server, self.requests = server, RequestReader(self, bounds.header_bytes)
+        self._server = server
+        self.requests = RequestReader(self, bounds.header_bytes, bounds.buffered)
         self._timeout_s = bounds.read_timeout_s
         # When the present wait for the caller ends. None means that the connection is between
         # requests, and then the wait ends `_IDLE_S` after `_idle_since`.

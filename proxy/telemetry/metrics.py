@@ -113,6 +113,11 @@ def requests(route: str, outcome: str) -> Counter:
 
 
 @cache
+def shed(reason: str) -> Counter:
+    return SHED.labels(reason)
+
+
+@cache
 def request_duration(route: str) -> Histogram:
     return REQUEST_DURATION.labels(route)
 

@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 
 from multidict import CIMultiDict
 
+from proxy.admission import Quota
 from proxy.bodies import (
     canonical_json,
     canonical_xml,
@@ -249,7 +250,7 @@ def answer(data):
 
 
 def _requests_in(pieces):
-    reader, found, message = RequestReader(Peer(_LOOP), 1024), [], None
+    reader, found, message = RequestReader(Peer(_LOOP), 1024, Quota(2**30)), [], None
     with suppress(Problem):
         for piece in pieces:
             reader.unread += piece

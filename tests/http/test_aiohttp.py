@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import random
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from aiohttp.base_protocol import BaseProtocol
 from aiohttp.http import HttpRequestParser, HttpResponseParser
 
 import proxy
+from proxy.admission import Quota
 from proxy.http.internals import READ_BUFFER_BYTES, HeadParser, RequestParser
 from proxy.http.request_reader import RequestReader
 from proxy.http.sockets import Peer, after_empty_line
@@ -81,7 +83,7 @@ async def test_a_shared_parser_reads_each_head_as_a_new_one_would():
 
 async def test_the_length_that_aiohttp_takes_for_none_still_frames_a_body():
     for repeated in (b"", b"User-Agent: a\r\n" * 2):
-        reader = RequestReader(Peer(asyncio.get_running_loop()), 1024)
+        reader = RequestReader(Peer(asyncio.get_running_loop()), 1024, Quota(math.inf))
         head = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n" % (2**64 - 1)
         reader.unread = head + repeated + b"\r\n" + GET
         reader.read_head()

@@ -4,10 +4,13 @@ Ids, owners and decisions are the product's own. A proxy may crash between any t
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.core.decision import Step
 from proxy.core.transitions import DOUBTFUL, Event, State, after
+from proxy.rules.accounts import request_digest
+from proxy.rules.identity import FoundKey
 from tests.proof.model import explore, step_for
 from tests.rules.support import UUID, identity, keying, rule
 
@@ -16,11 +19,12 @@ class Row(NamedTuple):
     state: State
     holder: int
     owner: bytes | None
+    digest: object  # of the request and its account
 
 
 class Request(NamedTuple):
     sender: int  # its place among the model's senders
-    phase: str = "claim"  # then "send", "record" and "gone"
+    phase: str  # "claim", "look", "send", "record" and "gone"
     has_charged: bool = False
     was_shown: int | None = None  # the request whose answer it got
 
@@ -45,13 +49,15 @@ class World(NamedTuple):
 class Model:
     senders: tuple  # an identity for each pair of a credential and a proxy's rule
     requests: int = 3
+    # The look for the same request at another id must follow the claim's commit.
+    phases: tuple = ("claim", "look", "send")
 
     start = World()
 
     def steps(self, world):
         if len(world.requests) < self.requests:
             for sender in range(len(self.senders)):
-                begun = world._replace(requests=(*world.requests, Request(sender)))
+                begun = world._replace(requests=(*world.requests, Request(sender, self.phases[0])))
                 yield len(world.requests), f"it comes from sender {sender}", begun
         for number, request in enumerate(world.requests):
             if request.phase != "gone":
@@ -67,7 +73,10 @@ class Model:
 
     def _go_on(self, world, number, request):
         who, rows = self.senders[request.sender], dict(world.rows)
-        own = rows.get(who.id)
+        own, found = rows.get(who.id), FoundKey(who.scheme, who.mark, who.key, who.sources)
+        digest = request_digest(found, b"the request")
+        rival = next((r for at, r in rows.items() if at != who.id and r.digest == digest), None)
+        next_phase = dict(pairwise(self.phases)).get(request.phase)
 
         def answered_by(row, world):
             step = step_for(row.state, row.owner, who)
@@ -79,8 +88,16 @@ class Model:
             case "claim" if own:
                 return answered_by(own, world)
             case "claim":
-                won = world.written(who.id, Row(State.ABSENT, number, who.owner), Event.CLAIM)
-                return won.changed(number, phase="send")
+                won = world.written(
+                    who.id, Row(State.ABSENT, number, who.owner, digest), Event.CLAIM
+                )
+                return won.changed(number, phase=next_phase)
+            case "look" if digest and rival:
+                if own and own.holder == number:
+                    world = world.written(who.id, own, Event.NO_EFFECT)
+                return world.changed(number, phase="gone")
+            case "look":
+                return world.changed(number, phase=next_phase)
             case "send":
                 return world.changed(number, phase="record", has_charged=True)
         return world.written(who.id, own, Event.SUCCEED).changed(number, phase="gone")
@@ -116,5 +133,16 @@ def test_two_credentials_racing_on_a_unique_key_pay_once_and_see_only_their_own(
         assert all(requests[each.was_shown].sender == each.sender for each in shown)
 
 
-def test_without_unique_keys_a_new_credential_pays_again():
-    assert not holds(Model(senders(UUID, [rule()], "ab"), requests=2))
+def test_two_credentials_racing_on_a_key_that_is_no_uuid_pay_once():
+    racers = senders("order-1", [rule(keying=UNIQUE)], "ab")
+    assert racers[0].id != racers[1].id
+    assert holds(Model(racers))
+
+
+def test_a_look_before_the_claim_would_let_both_pay():
+    racers = senders("order-1", [rule(keying=UNIQUE)], "ab")
+    assert not holds(Model(racers, requests=2, phases=("look", "claim", "send")))
+
+
+def test_with_no_look_a_new_credential_would_pay_again():
+    assert not holds(Model(senders(UUID, [rule()], "ab"), requests=2, phases=("claim", "send")))
