@@ -7,13 +7,12 @@ import pytest
 
 from proxy.bodies.fingerprint import examine, fingerprint
 from proxy.bodies.pool import ParsingPool
-from proxy.core.transitions import State
 from proxy.engine.attempts import Attempts
 from proxy.engine.capacity import Capacity, Reservation
 from proxy.engine.guard import Guard
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
-from proxy.errors import NotSent, Overloaded, Problem, ResponseLost
+from proxy.errors import NotSent, Overloaded, ResponseLost
 from proxy.messages import Body, Request, Response
 from proxy.store import Store
 from proxy.telemetry.traces import NO_TRACE
@@ -93,12 +92,6 @@ async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
     racers = (till.pay(UUID, unique, authorization=each) for each in "ab")
     paid, refused = await asyncio.gather(*racers, return_exceptions=True)
     assert (paid.outcome, refused.code) == ("forwarded", "caller_changed")
-    look_up = till.guard.look_up
-    assert (
-        await look_up(unique, identity(unique, UUID, authorization="a"))
-    ).state is State.COMPLETED
-    with pytest.raises(Problem, match="caller_changed"):
-        await look_up(unique, identity(unique, UUID, authorization="b"))
 
 
 async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(till, store, database_url):

@@ -153,7 +153,7 @@ async def test_an_optional_key_moves_from_the_body_to_a_header(start, backend):
             assert (first.replayed, retry.replayed, retry.body) == (False, True, first.body)
     assert [(await ahead.pay(None, {"ref": "\n"})).status for _ in range(2)] == [201, 201]
 
-    xml = {"body": b"<pay/>", "headers": {"Content-Type": "text/xml"}}
+    xml = {"body": b"<pay>", "headers": {"Content-Type": "text/xml"}}
     assert [(await ahead.pay("k", **xml)).replayed for _ in range(2)] == [False, True]
     assert (await behind.pay("k", **xml)).replayed
     assert (await behind.pay("new", **xml)).code == "request_invalid"

@@ -29,7 +29,7 @@ async def test_a_key_is_forwarded_once_and_belongs_to_its_caller_and_request(sta
     assert refused.json["error"]["code"] == "key_reused"
     assert len(backend.ledger) == 1
 
-    others = [await proxy.pay("k", same, caller="rival"), await proxy.pay("K", same)]
+    others = [await proxy.pay("k", {"a": 3}, caller="rival"), await proxy.pay("K", same)]
     assert [(reply.status, reply.replayed) for reply in others] == [(201, False)] * 2
 
 
@@ -58,7 +58,7 @@ async def test_keys_and_scopes_come_from_any_selector(start, backend):
     proxy = await start(
         routes=[
             route("/body", key="body:idempotency_key", required=False),
-            route("/query", key="query:id", scope="cookie:shop"),
+            route("/query", key="query:id", scope="cookie:shop", credentials_change=False),
             route("/shops/{shop}/orders/{id}", key="path:id", namespace="path:shop"),
         ]
     )

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from proxy.core.decision import Step
+from proxy.core.decision import Step, Whose, decide
+from proxy.core.records import Record
 from proxy.core.transitions import DOUBTFUL, Event, State, after
 from proxy.rules.accounts import request_digest
 from proxy.rules.identity import FoundKey
-from tests.proof.model import explore, step_for
+from tests.proof.model import explore
 from tests.rules.support import UUID, identity, keying, rule
+
+POLICY = rule().policy
 
 
 class Row(NamedTuple):
@@ -79,7 +82,8 @@ class Model:
         next_phase = dict(pairwise(self.phases)).get(request.phase)
 
         def answered_by(row, world):
-            step = step_for(row.state, row.owner, who)
+            record = Record(who.id, row.state, "", 1, row.owner, b"", POLICY, 0, 201, 1)
+            step = decide(record, Whose.OTHER if who.mismatch(record) else Whose.OWN, True)
             assert step not in (Step.FORWARD, Step.TAKE_OVER)
             shown = row.holder if step is Step.REPLAY else None
             return world.changed(number, phase="gone", was_shown=shown)
