@@ -29,6 +29,7 @@ from proxy.admin.inputs import (
     RecordFilter,
     Release,
     Reopening,
+    Resumption,
     WithReason,
 )
 from proxy.admin.views import (
@@ -37,8 +38,10 @@ from proxy.admin.views import (
     BulkResults,
     Decided,
     Entry,
+    HistoryLosses,
     RecordPage,
     RecordView,
+    Resumed,
     View,
 )
 from proxy.doubts.decisions import Action
@@ -171,6 +174,32 @@ async def list_audit(request: web.Request) -> View:
     return await request[OPERATOR].audit(AuditFilter.parse(_query(request)))
 
 
+@_endpoint(
+    "get",
+    "/losses",
+    "listLosses",
+    "The commits that the database lost in the last week, newest first",
+    HistoryLosses,
+    None,
+    ("database_unavailable",),
+)
+async def list_losses(request: web.Request) -> View:
+    return await request[OPERATOR].losses()
+
+
+@_endpoint(
+    "post",
+    "/resume",
+    "resume",
+    "Accept new keys again, after a loss that the proxies could not wholly repair",
+    Resumed,
+    Resumption,
+    _POSTING,
+)
+async def resume(request: web.Request) -> View:
+    return await request[OPERATOR].resume(await _parse_body(request, Resumption))
+
+
 @_endpoint("get", "/overview", "getOverview", "The console's figures", overview.Overview)
 async def show_overview(request: web.Request) -> View:
     operator = request[OPERATOR]
@@ -213,6 +242,7 @@ async def _parse_body(request: web.Request, model: type[_Body]) -> _Body:
 @cache
 def document() -> dict[str, Any]:
     models: list[type[BaseModel]] = [ProblemView, Release, Completion, Erasure, Reopening, Bulk]
+    models.append(Resumption)
     models += [each.returns for each in _OPERATIONS.values() if each.returns]
     _, schemas = models_json_schema(
         [(each, "validation") for each in models],

@@ -63,7 +63,15 @@ MAX_LIMIT = 1000
 MAX_DECISIONS = 1000
 
 PublicState = Literal["in_flight", "in_doubt", "completed"]
-_AUDITED_ACTIONS = ("release", "complete", "reopen", "erase", "late_success")
+_AUDITED_ACTIONS = (
+    "release",
+    "complete",
+    "reopen",
+    "erase",
+    "late_success",
+    "history_loss",
+    "resume",
+)
 
 # These keep an error message readable, whatever was sent. Both are arbitrary.
 _MAX_ERRORS_SHOWN = 5
@@ -288,6 +296,10 @@ class Erasure(WithReason):
 
 
 class Reopening(WithReason):
+    pass
+
+
+class Resumption(WithReason):
     pass
 
 

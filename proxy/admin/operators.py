@@ -23,8 +23,11 @@ from proxy.admin.views import (
     BulkResults,
     Decided,
     Entry,
+    HistoryLoss,
+    HistoryLosses,
     RecordPage,
     RecordView,
+    Resumed,
     cursor,
     id_after_reopening,
     parse_cursor,
@@ -92,6 +95,14 @@ class Operator:
             for index, item in enumerate(bulk.decisions)
         ]
         return BulkResults(dry_run=bulk.dry_run, results=shown)
+
+    async def losses(self) -> HistoryLosses:
+        losses = [HistoryLoss.of(each) for each in await self.store.history.losses()]
+        return HistoryLosses(paused=any(each.stops_payments for each in losses), losses=losses)
+
+    async def resume(self, given: WithReason) -> Resumed:
+        losses = await self.store.history.resume(self.name, given.reason)
+        return Resumed(losses=[str(each) for each in losses])
 
     def response_to_store(self, given: ResponseInput) -> Response:
         body = given.body.encode()

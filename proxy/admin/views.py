@@ -18,6 +18,7 @@ from proxy.admin.inputs import OperatorError, PublicState
 from proxy.core.records import NEVER_S
 from proxy.core.transitions import DOUBTFUL
 from proxy.doubts.decisions import Action, DecisionResult
+from proxy.store.history import Loss
 from proxy.store.search import AuditEntry, Position, RecordDetails
 
 # The prefixes also stop an id from starting with a hyphen, which a command would take for a flag.
@@ -119,7 +120,9 @@ class RecordView(View):
     expires_at: datetime | None = Field(description="Null if time alone never frees the key.")
     doubt_reason: str | None = Field(description="Why it is in doubt; null in other states.")
     past_doubt_since: datetime | None = Field(description="When a doubt that is now over began.")
-    past_doubt_reason: str | None = Field(description="Why it was in doubt, if that is now over.")
+    past_doubt_reason: str | None = Field(
+        description="Why it was in doubt before it was completed."
+    )
     release_needs_force: bool
     late_status: int | None = Field(description="The backend's success, if it came too late.")
     can_reopen: bool = Field(description="A probe or an operator completed it, not the backend.")
@@ -132,6 +135,10 @@ class RecordView(View):
     def of(cls, row: RecordDetails) -> Self:
         is_doubtful = row.state in DOUBTFUL
         was_doubtful = not is_doubtful and bool(row.can_reopen or row.doubt_reason)
+        # A reopened record keeps the cause of its first doubt, if its proxy gave one.
+        past_cause = row.cause if was_doubtful else None
+        if row.reopened_at:
+            past_cause = row.doubt_reason or past_cause
         never_expires = row.policy is not None and row.policy.ttl_s >= NEVER_S
         computed: dict[str, Any] = {
             "id": public_id(row.id, row.attempt, row.reopened_at),
@@ -140,7 +147,7 @@ class RecordView(View):
             "expires_at": None if never_expires else row.expires_at,
             "doubt_reason": row.cause if is_doubtful else None,
             "past_doubt_since": row.lease_until if was_doubtful else None,
-            "past_doubt_reason": row.cause if was_doubtful else None,
+            "past_doubt_reason": past_cause,
             # Release 2 stopped the probing of a reopened record by setting this far in the future.
             "probed_at": None if row.reopened_at else row.probed_at,
         }
@@ -156,7 +163,10 @@ class RecordPage(View):
 class Entry(View):
     at: datetime
     actor: str = Field(description="An operator's name, a system user, `probe` or `proxy`.")
-    action: str = Field(description="A decision's action, or `late_success`.")
+    action: str = Field(
+        description="A decision's action, `late_success`, `history_loss` or `resume`. The last "
+        "two are about no one record, and have an empty key and route."
+    )
     key: str
     route: str
     reason: str
@@ -218,3 +228,31 @@ class BulkResult(View):
 class BulkResults(View):
     dry_run: bool
     results: list[BulkResult] = Field(description="One for each decision, in the same order.")
+
+
+class HistoryLoss(View):
+    """What one worker found missing after the database was promoted or restored."""
+
+    noticed_at: datetime
+    keys: int = Field(description="How many the worker put back, as doubts.")
+    since: datetime = Field(description="The loss began no earlier than this.")
+    uncovered_until: datetime | None = Field(
+        description="If set, claims between `since` and this time could not be put back."
+    )
+    resumed_at: datetime | None
+    stops_payments: bool = Field(description="New keys get 503 until an operator resumes.")
+    summary: str
+
+    @classmethod
+    def of(cls, loss: Loss) -> Self:
+        shown = {name: getattr(loss, name) for name in cls.model_fields if name != "summary"}
+        return cls(**shown, summary=str(loss))
+
+
+class HistoryLosses(View):
+    paused: bool = Field(description="One of the losses stops payments.")
+    losses: list[HistoryLoss]
+
+
+class Resumed(View):
+    losses: list[str] = Field(description="Summaries of the losses that had stopped payments.")

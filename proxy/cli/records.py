@@ -28,13 +28,13 @@ from proxy.admin.inputs import (
     RecordFilter,
     Release,
     Reopening,
+    Resumption,
 )
 from proxy.admin.operators import Operator
-from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, View
+from proxy.admin.views import AuditPage, BulkResults, Decided, RecordPage, RecordView, Resumed, View
 from proxy.cli import records_audit, records_text
 from proxy.cli.database import with_store
 from proxy.cli.options import ConfigOption, DatabaseUrlOption, DataDirOption
-from proxy.cli.records_resume import Resumed, resume_payments
 from proxy.cli.records_settle import SettlementPlan, SettleOptions, settle_report
 from proxy.config import Settings, load
 from proxy.config.admin import RESERVED_ACTORS
@@ -366,7 +366,7 @@ async def resume(operator: Operator, reason: Reason) -> Resumed:
 
     Example: records resume --reason "checked 14:02 to 14:05 against the ledger"
     """
-    return await resume_payments(operator, reason)
+    return await operator.resume(Resumption.parse({"reason": reason}))
 
 
 def _given(**filters: Any) -> dict[str, Any]:

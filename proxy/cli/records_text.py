@@ -6,7 +6,16 @@ from functools import singledispatch
 
 from rich.cells import cell_len
 
-from proxy.admin.views import BulkResult, BulkResults, Decided, Entry, RecordPage, RecordView, View
+from proxy.admin.views import (
+    BulkResult,
+    BulkResults,
+    Decided,
+    Entry,
+    RecordPage,
+    RecordView,
+    Resumed,
+    View,
+)
 from proxy.cli.records_settle import SettlementPlan
 from proxy.doubts.reports.plan import NOT_IN_REPORT
 from proxy.errors import printable
@@ -14,8 +23,8 @@ from proxy.errors import printable
 _WIDEST_PADDING = 48  # Arbitrary. One very long key should not widen its column for every row.
 _CONSEQUENCES = {
     "release": "Released {}. Its next retry will reach the backend.",
-    "complete": "Completed {}. Its retries will get the answer that you gave.",
-    "erase": "Erased the answer of {}. The key stays taken, and its retries will get 410.",
+    "complete": "Completed {}. If its route is enforced, retries will get your answer.",
+    "erase": "Erased the answer of {}. If its route is enforced, retries will get 410.",
     "reopen": "Reopened {}. It is in doubt until a person decides. Its new id is {id}",
 }
 
@@ -88,6 +97,12 @@ def _results(bulk: BulkResults) -> Iterator[str]:
         if bulk.dry_run
         else f"\n{applied} applied."
     )
+
+
+@lines.register
+def _resumed(view: Resumed) -> Iterator[str]:
+    yield from view.losses
+    yield "New keys are accepted again." if view.losses else "Nothing was waiting to be resumed."
 
 
 @lines.register

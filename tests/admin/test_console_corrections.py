@@ -311,3 +311,28 @@ async def test_single_sign_on_through_a_gateway_with_a_cookie_and_a_prefix(page,
         await runner.cleanup()
     [entry] = await desk.sql("SELECT actor, reason FROM idempotency_audit")
     assert tuple(entry) == ("ana@shop.example", "checked")
+
+
+async def test_a_lost_history_is_shown_and_an_operator_resumes_payments(page, desk):
+    await desk.sql("""
+        INSERT INTO idempotency_losses (
+            loss, noticed_at, first_record, keys, since, uncovered_until
+        )
+        VALUES (gen_random_uuid(), now(), sha256(''), 7, '2026-03-01 07:12Z', '2026-03-01 07:15Z')
+    """)
+    await desk.put("lost", why="the database lost this record, and a proxy put it back")
+    await desk.put("other")
+    await sign_in(page, desk.url)
+    banner = page.locator("#losses")
+    for text in ("Payments are paused", "put back 7 keys", "07:15:00 UTC are not covered"):
+        await expect(banner).to_contain_text(text)
+    await banner.get_by_role("link").click()
+    await titled(page, "1 payment matches")
+    await inspect(page, "losses")
+    await page.get_by_role("button", name="Resume payments").click()
+    await confirm(page)
+    await expect(page.locator("#notices")).to_contain_text("accepted again")
+    await expect(banner).not_to_contain_text("paused")
+    await expect(page.locator(".trail li")).to_contain_text("Resumedcheckedalice")
+    assert (await desk.get("losses"))["paused"] is False
+    assert (await desk.api("POST", "/api/resume", WHY)).json == {"losses": []}

@@ -49,7 +49,11 @@ def new_machine(server_url):
     with asyncio.Runner() as runner:
         fresh = rig.fresh_database(server_url)
         url = runner.run(fresh.__aenter__())
-        stores = [Store(url, lease_s=LEASE) for _ in range(2)]
+
+        async def connect():  # A store needs a running loop.
+            return [Store(url, lease_s=LEASE) for _ in range(2)]
+
+        stores = runner.run(connect())
         try:
             runner.run(stores[0].schema.migrate())
             yield lambda tried: Records(runner, stores, tried)

@@ -10,6 +10,8 @@ const ACTIONS = {
   reopen: ["warn", "Reopened"],
   erase: ["plain", "Erased"],
   late_success: ["bad", "Late success"],
+  history_loss: ["bad", "Lost commits"],
+  resume: ["warn", "Resumed"],
 };
 
 /** `isFullPage` is for the audit page, where each entry can take the focus and shows its exact time. */
@@ -19,11 +21,11 @@ export function auditList(entries, { isFullPage = false } = {}) {
     const id = `${entry.action}-${entry.record}-${entry.at}`;
     return h("li", isFullPage ? { id, "data-item": true, tabindex: -1 } : {},
       h(`span.badge.${tone}`, entry.forced ? `${label} by force` : label, entry.status && ` with ${entry.status}`),
-      h("div.what",
+      h("div.what", entry.route !== "" && [ // A loss and a resumption are about no one record.
         h("a", { id: `open-${id}`, href: searchLink(entry.key) }, untrusted(entry.key, "code")),
         h("small", "route ", untrusted(entry.route)),
         h("small", "attempt ", value(entry.attempt)),
-      ),
+      ]),
       h("p.reason", untrusted(entry.reason)),
       h("p.by", untrusted(entry.actor), " · ", isFullPage ? time(entry.at) : ago(entry.at)),
     );

@@ -6,7 +6,7 @@ import { showSelection } from "./selection.js";
 
 const TIME = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(:\d\d)?)?(?:Z| UTC)?$/i;
 const TIME_ADVICE = "Write a time in UTC, as in 2026-03-01 07:12 or 2026-03-01 07:12:30";
-const AUDITED_ACTIONS = ["release", "complete", "reopen", "erase", "late_success"];
+const AUDITED_ACTIONS = ["release", "complete", "reopen", "erase", "late_success", "history_loss", "resume"];
 
 export const isFiltered = (query) =>
   ["route", "cause", "value", "actor", "action", "since", "until"].some((name) => query[name]);
@@ -106,5 +106,5 @@ function textInput(query, name, attributes = {}) {
 /** This is plain text, because a datetime-local input cannot tell 07:12 from 07:12:00. */
 function timeInput(query, name) {
   const oninput = ({ target }) => target.setCustomValidity(instant(target.value, false) === null ? TIME_ADVICE : "");
-  return textInput(query, name, { placeholder: "YYYY-MM-DD hh:mm:ss", oninput });
+  return textInput(query, name, { class: "time", placeholder: "YYYY-MM-DD hh:mm:ss", oninput });
 }

@@ -5,6 +5,7 @@ import { auditList } from "./audit.js";
 import { decideMany } from "./decide.js";
 import { empty, h, heading, untrusted, value } from "./dom.js";
 import { auditFilter, auditParameters, doubtFilter, doubtParameters, filterLink, isFiltered } from "./filter.js";
+import { lossBanner } from "./losses.js";
 import { canErase, recordCard } from "./record.js";
 import { ruleCard } from "./rules.js";
 import { selectionBar } from "./selection.js";
@@ -53,12 +54,13 @@ function causesPanel({ records, query }) {
 const doubt = {
   title: "In doubt",
   async load({ query }) {
-    const [records, audit, { rules }] = await Promise.all([
+    const [records, audit, { rules }, history] = await Promise.all([
       list("records", "records", doubtParameters(query), MAX_RECORDS),
       list("audit", "entries", {}, RECENT_DECISIONS),
       call("rules"),
+      call("losses"),
     ]);
-    return { records, audit, rules };
+    return { records, audit, rules, history };
   },
   render(data) {
     const { overview, query, records, audit } = data;
@@ -68,6 +70,7 @@ const doubt = {
       : empty("Nobody is waiting for you", "A payment appears here if its answer is lost.");
     return [
       doubtHeading(data),
+      lossBanner(data),
       alarms(overview),
       (hasAny || isFiltered(query)) && doubtFilter(data),
       h("div.columns",

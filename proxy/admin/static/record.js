@@ -30,6 +30,7 @@ const STATES = {
     badge: h("span.badge.warn", `${record.reopened_at ? "Reopened, in" : "In"} doubt for ${age(record.in_doubt_since)}`),
     meaning: [
       ["Why", untrusted(sentence(record.doubt_reason))],
+      record.past_doubt_reason && ["At first", untrusted(sentence(record.past_doubt_reason))],
       ["Look up", identifiers(record)],
       ["Probes", probes(record, rule)],
       unguarded(rule),
@@ -75,7 +76,7 @@ function unguarded(rule) {
   return ["Retries", `Reach the backend, and may be charged again: this route is ${why}.`];
 }
 
-const lateSuccess = ({ late_status }) => late_status && ["Take care", `The backend answered ${late_status} after this had been decided.`];
+const lateSuccess = ({ late_status }) => late_status && ["Take care", `The backend answered ${late_status}, but that answer is not stored.`];
 
 export const canErase = ({ state, has_answer, remembered }) =>
   state === "completed" && (has_answer || remembered === null || Object.keys(remembered).length > 0);
