@@ -84,6 +84,10 @@ def verify(
         str | None,
         typer.Option(metavar="'NAME: VALUE'", help="A header, such as the caller's next token."),
     ] = None,
+    other_caller: Annotated[
+        str | None,
+        typer.Option(metavar="'NAME: VALUE'", help="A header that makes it another customer."),
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Agree to make real payments.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     upstream: UpstreamOption = None,
@@ -92,12 +96,15 @@ def verify(
 ) -> None:
     """Repeat a real payment on a staging backend, without and with the rules, and count.
 
-    Exits with 1 if the rules let one through twice, and with 2 if the sample is refused.
+    Exits with 1 if the rules let one through twice or show it to another customer, or if the probe
+    is wrong. Exits with 2 if the sample is refused.
     """
     from proxy.onboarding.verify import run
 
     flags = {"upstream": upstream, "edition": edition, "preset": preset}
-    raise typer.Exit(run(config, flags, request, other_credential, yes=yes, as_json=as_json))
+    raise typer.Exit(
+        run(config, flags, request, other_credential, other_caller, yes=yes, as_json=as_json)
+    )
 
 
 def serve(

@@ -22,6 +22,7 @@ import uvloop
 from proxy.config import Settings
 from proxy.config.loader import SettingsWithOrigins, load_with_origins
 from proxy.core.transitions import Event
+from proxy.doubts.probes.controls import FOUND_DECOY
 from proxy.errors import NoResponse, NotSent, SetupError, printable
 from proxy.http.client import Client, OutboundClient
 from proxy.messages import Response, joined
@@ -51,8 +52,9 @@ from proxy.telemetry import logs
 
 AT_ONCE = 8  # Arbitrary. The case's title says "eight".
 # If the rules stop nothing: a lost response and AT_ONCE copies, both without and with the rules;
-# two for a new credential; two for a broken connection; and one for a lost request.
-MAX_PAYMENTS = 2 * (2 + AT_ONCE) + 2 + 2 + 1
+# two for a key that is no UUID; two each for a new credential and another caller, with both kinds
+# of key; two for a broken connection; and one for a lost request.
+MAX_PAYMENTS = 2 * (2 + AT_ONCE) + 2 + 2 * (2 + 2) + 2 + 1
 
 _UUID_LENGTH = 36
 # These times are arbitrary. They keep a run under a minute or so.
@@ -60,6 +62,12 @@ _PAUSE_S = 0.25  # Between retries.
 _PROBE_S = 5.0  # For the probe to find a payment, in case the backend lists it late.
 _LONGEST_ABSENCE_S = 30.0  # If a probe can free a key within this time, wait and see.
 _OWN_TYPE = "urn:idempotency-proxy:"
+
+_SHOWN_TO_ANOTHER = "another customer was shown the response"
+_MISSED_PAID = "the probe did not find a payment that was made"
+_FOUND_UNPAID = "the probe found a payment that was never made"
+
+Header = tuple[str, str]
 
 
 class Reply(NamedTuple):
@@ -97,14 +105,24 @@ class CaseRunner:
         self._direct = OutboundClient(Client(proxy.relay.url, keepalive_s=0))
         self._guarded = OutboundClient(Client(proxy.proxy_url, keepalive_s=0))
 
-    async def cases(self, credential: tuple[str, str] | None) -> AsyncIterator[Case]:
+    async def cases(
+        self, credential: Header | None, other_caller: Header | None = None
+    ) -> AsyncIterator[Case]:
         """Run the cases, and yield each result as it ends. Raises SampleRefused."""
         await self._check_sample_is_forwarded()
         for client in (self._direct, self._guarded):
             yield await self._lost_response(client)
             yield await self._at_once(client)
-        if credential:
-            yield await self._new_credential(*credential)
+        kinds = [False]
+        if self._rule.format == "any" and self._rule.max_key_length >= _UUID_LENGTH:
+            # The rules protect a random UUID in ways that they cannot protect `order-1042`.
+            yield (case := await self._plain_key())
+            kinds += [True] if case.stored else []
+        for is_plain in kinds:
+            if credential:
+                yield await self._new_credential(credential, is_plain=is_plain)
+            if other_caller:
+                yield await self._other_caller(other_caller, is_plain=is_plain)
         yield await self._broken_connection()
         if self._rule.probe and self._rule.mode != "off":
             yield await self._lost_request()
@@ -137,24 +155,54 @@ class CaseRunner:
         got = await asyncio.gather(*(self._send(client, key) for _ in range(AT_ONCE)))
         return await self._case("at_once", "eight at once", client, traffic, got)
 
-    async def _new_credential(self, name: str, value: str) -> Case:
-        (key, traffic), client = self._begin(), self._guarded
+    async def _plain_key(self) -> Case:
+        """The rules or the backend may refuse such a key, which is safe."""
+        (key, traffic), client = self._begin(is_plain=True), self._guarded
         got = [await self._send(client, key)]
-        await self._stored(traffic, got[0])
-        got.append(await self._send(client, key, self._sample.with_header(name, value)))
+        if await self._stored(traffic, None):
+            got += await self._retry(client, key, "in_progress", backend_timeout_s(self._advisor))
+        title = "a retry with a key that is no UUID"
+        case = await self._case("plain_key", title, client, traffic, got, must_pay=False)
+        if not case.stored:
+            case.advice.append(Advice(f"Such a key got {got[0]}, so clients must send UUIDs."))
+        return case
+
+    async def _new_credential(self, header: Header, *, is_plain: bool) -> Case:
         title = "a retry with a new credential"
-        case = await self._case("new_credential", title, client, traffic, got)
+        case, got = await self._repeat_with(header, "new_credential", title, is_plain=is_plain)
         if case.failed:
             case.advice = case.advice if case.unguarded else [self._advisor.for_new_credential()]
-        elif got[1].kind == "replayed":
-            case.advice += filter(None, [self._advisor.for_shared_response(name)])
-        elif got[1].kind != "caller_changed":
-            why = f"The new credential got {got[1]}, so this does not show what a good one gets."
+        elif got.kind == "replayed":
+            case.advice += filter(None, [self._advisor.for_shared_response(header[0])])
+        elif got.kind != "caller_changed":
+            why = f"The new credential got {got}, so this does not show what a good one gets."
             case.advice.append(Advice(why))
-        elif self._rule.key_scheme.unique_keys == "uuids":
-            why = "That holds because this key has a UUID. If your clients' keys have none:"
-            case.advice.append(Advice(why, "unique_keys: always"))
         return case
+
+    async def _other_caller(self, header: Header, *, is_plain: bool) -> Case:
+        title = "the same request from another customer"
+        case, got = await self._repeat_with(header, "other_caller", title, is_plain=is_plain)
+        case.callers, case.advice = 2, []  # Each of them may pay once.
+        if got.kind == "replayed":
+            case.fail(_SHOWN_TO_ANOTHER, self._advisor.for_other_caller(header[0]))
+        elif got.kind != "caller_changed" and case.stored < 2:
+            why = f"The other customer got {got}, so this does not show what a real one gets."
+            case.advice.append(Advice(why))
+        return case
+
+    async def _repeat_with(
+        self, header: Header, name: str, title: str, *, is_plain: bool
+    ) -> tuple[Case, Reply]:
+        """Pays, and then sends the same request with one header changed."""
+        (key, traffic), client = self._begin(is_plain=is_plain), self._guarded
+        got = [await self._send(client, key)]
+        await self._stored(traffic, got[0])
+        if got[0].kind == "upstream_timeout":  # The response came late, and is being stored.
+            got += await self._retry(client, key, "in_progress", _PROBE_S)
+        got.append(await self._send(client, key, self._sample.with_header(*header)))
+        if is_plain:
+            name, title = f"{name}_plain_key", f"{title}, and a key that is no UUID"
+        return await self._case(name, title, client, traffic, got), got[-1]
 
     async def _broken_connection(self) -> Case:
         """The backend's response never reaches the proxy, which leaves the key in doubt."""
@@ -175,9 +223,10 @@ class CaseRunner:
             name, title = "probe", "a retry through the probe"
         case = await self._case(name, title, client, traffic, got, was_in_doubt=True)
         if probe and got[-1].kind == "outcome_unknown":
-            case.advice.append(
-                self._advisor.for_false_negative_probe(await self._probe_result(key))
-            )
+            if FOUND_DECOY in (note := await self._probe_result(key) or "it was not asked"):
+                case.fail(_FOUND_UNPAID, self._advisor.for_false_positive_probe())
+            else:
+                case.fail(_MISSED_PAID, self._advisor.for_false_negative_probe(note))
         return case
 
     async def _lost_request(self) -> Case:
@@ -186,13 +235,18 @@ class CaseRunner:
         got = [await self._send(client, key), await self._send(client, key)]
         title = "the probe, for a request that never arrived"
         case = await self._case("probe_unpaid", title, client, traffic, got, must_pay=False)
-        if got[1].kind == "replayed" and not traffic.responses:
-            case.advice.append(self._advisor.for_false_positive_probe())
+        is_found = got[1].kind == "replayed" and not traffic.responses
+        if is_found or FOUND_DECOY in (await self._probe_result(key) or ""):
+            case.fail(_FOUND_UNPAID, self._advisor.for_false_positive_probe())
         return case
 
-    def _begin(self, injected: InjectedFailure | None = None) -> tuple[str, Traffic]:
+    def _begin(
+        self, injected: InjectedFailure | None = None, *, is_plain: bool = False
+    ) -> tuple[str, Traffic]:
         longest = self._rule.max_key_length
         key = str(uuid.uuid4()) if longest >= _UUID_LENGTH else secrets.token_hex(8)[:longest]
+        if is_plain:
+            key = f"verify-{secrets.token_hex(6)}"
         return key, self._proxy.relay.watch(self._sample.request(key), injected)
 
     async def _send(self, client: OutboundClient, key: str, sample: Sample | None = None) -> Reply:
@@ -297,9 +351,14 @@ class Interrupted(SetupError):
 
 class Verification:
     def __init__(
-        self, loaded: SettingsWithOrigins, sample: Sample, credential: tuple[str, str] | None
+        self,
+        loaded: SettingsWithOrigins,
+        sample: Sample,
+        credential: Header | None,
+        other_caller: Header | None,
     ) -> None:
-        self._settings, self._sample, self._credential = loaded.settings, sample, credential
+        self._settings, self._sample = loaded.settings, sample
+        self._credential, self._other_caller = credential, other_caller
         self._advisor = Advisor(loaded, sample)
         self._is_interrupted = False
         self._cases_task: asyncio.Task[None] | None = None
@@ -316,7 +375,7 @@ class Verification:
     async def _run_cases(self, url: str, report: Report, on_case: Callable[[Case], None]) -> None:
         async def run_all(runner: CaseRunner) -> None:
             try:
-                async for case in runner.cases(self._credential):
+                async for case in runner.cases(self._credential, self._other_caller):
                     report.cases.append(case)
                     on_case(case)
             except SampleRefused as refusal:
@@ -348,11 +407,22 @@ class Verification:
                 signal.signal(number, handler)
 
 
+def _other_header(flag: str, text: str | None, sample: Sample) -> Header | None:
+    if text is None:
+        return None
+    if (header := header_of(text)) is None:
+        raise BadInput(flag, "expected a header, as 'NAME: VALUE'")
+    if sample.header(header[0]) == header[1]:
+        raise BadInput(flag, f"expected another value than the sample's own {header[0]}")
+    return header
+
+
 def run(
     config: Path | None,
     flags: dict[str, str | None],
     request: Path,
     other_credential: str | None,
+    other_caller: str | None,
     *,
     yes: bool,
     as_json: bool,
@@ -365,9 +435,8 @@ def run(
         )
         url = loaded.settings.upstream.url
         sample = read_sample(request, url)
-        credential = None if other_credential is None else header_of(other_credential)
-        if other_credential is not None and credential is None:
-            raise BadInput("--other-credential", "expected a header, as 'NAME: VALUE'")
+        credential = _other_header("--other-credential", other_credential, sample)
+        caller = _other_header("--other-caller", other_caller, sample)
         warning = printable(
             f"This makes real payments: up to {MAX_PAYMENTS} of {sample.method} {sample.path} "
             f"at {url}."
@@ -377,7 +446,7 @@ def run(
         typer.echo(f"{warning}\nStarting a proxy with a temporary database.", err=True)
         logs.configure("text", "error")
         progress = ProgressPrinter(to_stderr=as_json)
-        report = Verification(loaded, sample, credential).run(progress.show)
+        report = Verification(loaded, sample, credential, caller).run(progress.show)
     except SetupError as error:
         error.exit_status = max(error.exit_status, 2)  # 1 means that the rules failed
         if as_json:

@@ -42,11 +42,21 @@ class Case:
     unguarded: bool  # Whether a copy passed the rules with no claim on its key.
     replies: list[str]  # What the caller got, in order.
     advice: list[Advice] = field(default_factory=list)
+    callers: int = 1  # How many customers sent it. Each may pay once.
+    fault: str | None = None  # What went wrong, other than a repeated payment.
+
+    @property
+    def is_repeated(self) -> bool:
+        """Rules that guard nothing count as this even if the backend itself refused the copies."""
+        return (self.reached if self.unguarded else self.stored) > self.callers
 
     @property
     def failed(self) -> bool:
-        """Rules that guard nothing fail even if the backend itself refused the copies."""
-        return self.through == "rules" and (self.reached if self.unguarded else self.stored) > 1
+        return self.through == "rules" and (self.is_repeated or self.fault is not None)
+
+    def fail(self, fault: str, advice: Advice) -> None:
+        self.fault = fault
+        self.advice.append(advice)
 
 
 class SampleRefused(Exception):
@@ -72,7 +82,7 @@ class Report:
             return "Nothing is proved: the sample was refused."
         without, within = (
             max(
-                (each for each in self.cases if each.through == through),
+                (each for each in self.cases if each.through == through and each.callers == 1),
                 key=lambda each: each.stored,
             )
             for through in ("backend", "rules")
@@ -80,9 +90,11 @@ class Report:
         start = f"Without the proxy your backend accepted one payment {_times(without.stored)}"
         if without.stored > 1:
             start += ", with different answers" if without.differed else ", with the same answer"
-        if self.exit_status == 1 and within.stored == 1:
+        if within.stored == 1 and any(each.failed and each.is_repeated for each in self.cases):
             return f"{start}. These rules did not guard it: only the backend refused the copies."
-        return f"{start}; with these rules, {_times(within.stored)}."
+        faults = ", and ".join(dict.fromkeys(each.fault for each in self.cases if each.fault))
+        end = f" But {faults}." if faults else ""
+        return f"{start}; with these rules, {_times(within.stored)}.{end}"
 
 
 def _times(count: int) -> str:
@@ -116,6 +128,9 @@ class Advisor:
         return Advice("No route guards this request. Add one under `routes`.", route)
 
     def for_new_credential(self) -> Advice:
+        if self.rule and not self.rule.credentials_change:
+            why = "These rules take each credential for an account of its own."
+            return self._advice(why, "credentials_change: true")
         return self._advice(
             "The new credential made it another caller's key. Take the caller from a verified "
             f"token, as in {_STABLE_SCOPE}, or refuse a key that is already in use.",
@@ -139,10 +154,10 @@ class Advisor:
             return self._advice(why, "control: true  # under probe", "probe")
         return self._advice("The first answer had expired when the retry came.", "ttl: 24h")
 
-    def for_false_negative_probe(self, note: str | None) -> Advice:
+    def for_false_negative_probe(self, note: str) -> Advice:
         assert self.rule
         assert self.rule.probe
-        why = f"The probe did not find a payment that was made: {note or 'it was not asked'}."
+        why = f"The probe did not find a payment that was made: {note}."
         if self.rule.probe.absent_after is not None and not self.rule.probe.control:
             why += " If it stays so, `absent_after` frees the key and a retry is charged again."
             return self._advice(why, "control: true  # under probe", "probe")
@@ -150,7 +165,7 @@ class Advisor:
 
     def for_false_positive_probe(self) -> Advice:
         why = (
-            "The probe found a payment that never reached the backend, and its retry was told so. "
+            "The probe found a payment that never reached the backend. "
             "Have it ask for this payment alone, and say which answers mean paid."
         )
         return self._advice(why, "outcomes: [{body: {status: paid}, then: store}]", "probe")
@@ -166,6 +181,10 @@ class Advisor:
             return None
         why = f"`scope` does not read {header}, so any caller with this key is shown the answer."
         return self._advice(why, f"scope: {self._selector_of(header)}")
+
+    def for_other_caller(self, header: str) -> Advice:
+        why = f"Another {header} was shown the answer, so `scope` does not tell the two apart."
+        return self.for_shared_response(header) or self._advice(why, None, "scope")
 
     def for_proxys_refusal(self, code: str, detail: str) -> Advice:
         why = f"The rules refuse the sample with {code}: {detail}"
@@ -255,7 +274,7 @@ class ProgressPrinter:
             self._through = case.through
             self._say(typer.style(f"\n{_HEADINGS[case.through]}", bold=True))
         word, color = ("note", "yellow") if case.advice else ("ok", "green")
-        if case.failed or case.stored > 1:
+        if case.failed or case.is_repeated:
             word, color = ("FAILED", "red") if case.failed else ("repeated", "yellow")
         self._say(typer.style(f" {word}".ljust(len(_INDENT)), fg=color) + case.title)
         counts = f"{case.sent} sent, {case.reached} reached the backend, {case.stored} accepted"

@@ -23,15 +23,53 @@ from proxy.fields.scalars import (
 )
 from proxy.rules.outcomes import ProbeOutcome
 from proxy.rules.values import AS_TEMPLATE, MemberPath
-from proxy.templates import PLACEHOLDER
+from proxy.templates import PLACEHOLDER, names_in
 
 _HTTP_FIELDS = ("method", "url", "path", "headers", "body", "borrow", "host", "pick")
+_NOT_IN_ANSWER = ("set-cookie", "set-cookie2", "content-encoding", "idempotent-replayed")
+
+ITEM = "item"
+ANSWER_PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_-]*(?:\.[^{}]*)?)\}")
 
 
 def _sql(text: str) -> str:
     if not text.strip():
         raise ValueError("expected a query, such as SELECT id FROM payments WHERE key = {key}")
     return text.strip()
+
+
+class Answer(Section):
+    headers: HeaderFields = setting({}, "Such as `Location`. A value that is filled in stays text.")
+    body: Annotated[Any, AS_TEMPLATE] = setting(
+        None,
+        "Stored as JSON, in which a placeholder that stands alone keeps its type. A text is stored "
+        "as it is under a `Content-Type` other than JSON. If absent, the body is empty.",
+    )
+
+    @model_validator(mode="after")
+    def _can_be_replayed(self) -> Self:
+        for name in self.headers:
+            if name.lower() in _NOT_IN_ANSWER:
+                raise ValueError(f"expected no {name}, which cannot be stored for a replay")
+        for name in names_in([self.headers, self.body], ANSWER_PLACEHOLDER):
+            first, *path = name.split(".")
+            if path and (first != ITEM or "" in path):
+                raise ValueError(
+                    f"expected a member of the item, as in {{item.id}}, not {{{name}}}"
+                )
+        if not (self.is_text or self.body is None or "json" in (self.content_type or "json")):
+            raise ValueError("expected a text as the body, since its Content-Type is not JSON")
+        return self
+
+    @property
+    def content_type(self) -> str | None:
+        return next(
+            (v.lower() for k, v in self.headers.items() if k.lower() == "content-type"), None
+        )
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.body, str) and "json" not in (self.content_type or "json")
 
 
 class Probe(Section):
@@ -68,13 +106,20 @@ class Probe(Section):
     status: Annotated[int, integer(200, 599, "status")] = setting(
         200, "The status to store with a payment that was found."
     )
+    answer: Answer | None = setting(
+        None,
+        "What a retry gets in place of the item. `{item.id}` and the item's other members are "
+        "filled in, as are `{key}`, `{attempt}` and `remember` names.",
+    )
     absent_after: Duration | None = setting(
         None,
         "A payment that is not found this long after `deadline` never happened, and its key is "
         "freed. If absent, a probe never frees a key.",
     )
     control: Boolean = setting(
-        True, "Free a key only if the probe has just found a payment that is known to be paid."
+        True,
+        "Test the probe before believing it: it must not find an operation that never existed, and "
+        "before it frees a key or decides another backend's doubt, it must find a known payment.",
     )
     rate: Annotated[int, integer(1, 10**6)] | None = setting(
         None, "The most requests or queries in a second, for each worker."

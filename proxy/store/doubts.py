@@ -57,7 +57,7 @@ class Doubt(ProbedRecord):
 
 @dataclass(slots=True)
 class Paid(ProbedRecord):
-    """A record that was completed with a 2xx."""
+    """A record that was completed as a success."""
 
     owner: bytes | None
     age_s: float
@@ -116,11 +116,15 @@ class Doubts:
         rows_read = await scan()
         return Scan(await self._finish_scan(name, rows_read, every_s), rows_read)
 
-    async def find_due(self, limit: int, newest: int | None = None) -> tuple[list[Due], int]:
+    async def find_due(
+        self, limit: int, newest: int | None = None, upstream: str = ""
+    ) -> tuple[list[Due], int]:
         """The doubts to probe, and how many rows were read. See `due` in sql/doubts.sql."""
         # On Citus the limits apply to each shard, and each shard gives one row.
         statement = SQL["due"](
-            limit=ceil(limit / self._shards), newest=newest and ceil(newest / self._shards)
+            limit=ceil(limit / self._shards),
+            newest=newest and ceil(newest / self._shards),
+            upstream=upstream,
         )
         rows = await self._database.fetch_everywhere(*statement)
         self._shards = len(rows) or 1
@@ -157,16 +161,18 @@ class Doubts:
         await self._notes.of(doubt.id).submit(_Note(doubt.id, doubt.attempt, result, again_in_s))
 
     async def walk_paid(
-        self, before: datetime | float, but: Collection[str], limit: int
+        self, before: datetime | float, but: Collection[str], limit: int, status: int
     ) -> tuple[list[Paid], datetime | None]:
         """Reads the `limit` records that expire last before a time, or within some seconds.
 
         Returns those that are paid and whose route is not in `but`, and where the next page starts.
+        A redirect counts as paid only if it is the `status` that the route's probe stores.
         """
         statement = SQL["walk_paid"](
             before=before if isinstance(before, datetime) else None,
             before_s=None if isinstance(before, datetime) else before,
             other_routes=list(but),
+            redirect=status if 300 <= status < 400 else None,
             limit=limit,
         )
         rows = await self._database.fetch_everywhere(*statement)

@@ -29,19 +29,29 @@ def targets(backend):
     return [each.target for each in backend.received(method="GET")]
 
 
+def finding(items):
+    """A status endpoint that has an item for each of these targets, and nothing else."""
+
+    async def behaviour(exchange):
+        exchange.answer(200 if exchange.target in items else 404, items.get(exchange.target, {}))
+
+    return behaviour
+
+
 async def test_a_found_payment_replays_with_nobody_asking(start, backend):
     probe = {**BY_ORDER["probe"], "headers": {"Authorization": "Bearer probe"}}
     proxy = await start(defaults={**BY_ORDER, "probe": probe})
-    backend.on("/status", answer(200, b'{"data": [{"amount": 1.10}]}'))
+    target = "/status?order=a%26b%2F%C3%A9%20%7Bkey%7D"
+    backend.on("/status", finding({target: b'{"data": [{"amount": 1.10}]}'}))
     body = {"reference": "a&b/é {key}"}
     await lose(proxy, backend, "k", body)
     await eventually(lambda: proxy.logged("probe settled"))
 
     again = await proxy.pay("k", body)
     assert (again.status, again.body, again.replayed) == (201, b'{"amount": 1.10}', True)
-    [asked] = backend.received(method="GET")
-    assert asked.target == "/status?order=a%26b%2F%C3%A9%20%7Bkey%7D"
-    assert asked.all("Authorization") == ["Bearer probe"]
+    asked = backend.received(method="GET")
+    assert [each.target == target for each in asked] == [True, False, True]  # around a decoy
+    assert [each.all("Authorization") for each in asked] == [["Bearer probe"]] * 3
     [entry] = (await proxy.api("GET", "/api/audit")).json["entries"]
     assert (entry["actor"], entry["action"], entry["key"]) == ("probe", "complete", "k")
 
@@ -53,7 +63,7 @@ async def test_a_retry_does_not_wait_for_the_back_off(start, backend, database_u
     await noted(database_url, "k", "500")
     far_off = "probe_at = now() + '1h', probed_at = now()"
     await sql(database_url, f"UPDATE idempotency_records SET {far_off}")
-    backend.on("/status", answer(200, {"data": [{"id": 7}]}))
+    backend.on("/status", finding({"/status?order=order-1": {"data": [{"id": 7}]}}))
     assert (await proxy.pay("k")).json == {"id": 7}
 
 
@@ -130,8 +140,8 @@ async def test_proxies_share_a_backlog_of_a_renamed_route(start, backend, databa
     await asyncio.gather(*(first.pay(f"k{number}") for number in range(100)))
     await first.pay("no probe", path="/plain")
 
-    backend.on("/status", answer(200, {}))
-    routes[0] |= {"name": "new", "probe": {"path": "/status/{key}"}}
+    backend.on("/status", answer(200, {"id": 1}))
+    routes[0] |= {"name": "new", "probe": {"path": "/status/{key}", "control": False}}
     second = await start(routes=routes)
     await first.reconfigure(routes=routes)
     await eventually(
@@ -147,7 +157,9 @@ def knowing(*paid, **headers):
 
     async def behaviour(exchange):
         is_right = all(exchange.header(name) == value for name, value in headers.items())
-        exchange.answer(200 if is_right and exchange.path.split("/")[-1] in paid else 404, {})
+        exchange.answer(
+            200 if is_right and exchange.path.split("/")[-1] in paid else 404, {"id": 1}
+        )
 
     return behaviour
 
@@ -269,11 +281,11 @@ async def test_a_query_only_reads_and_a_failure_is_stored_only_in_time(
 
 async def test_a_429_pauses_its_own_route_alone(start, backend, database_url):
     def route(name):
-        return {"path": f"/{name}", "probe": {"path": f"/status/{name}/{{key}}"}}
+        return {"path": f"/{name}", "probe": {"path": f"/status/{name}/{{key}}", "control": False}}
 
     proxy = await start(routes=[route("busy"), route("calm")])
     backend.on("/status/busy", answer(429, headers={"Retry-After": "300"}))
-    backend.on("/status/calm", answer(200, {}))
+    backend.on("/status/calm", answer(200, {"id": 1}))
     await lose(proxy, backend, "first", path="/busy")
     await noted(database_url, "first", "429")
     await lose(proxy, backend, "second", path="/busy")
@@ -282,3 +294,98 @@ async def test_a_429_pauses_its_own_route_alone(start, backend, database_url):
     assert (await proxy.pay("second", path="/busy")).code == "outcome_unknown"
     await noted(database_url, "second", "pause")
     assert targets(backend) == ["/status/busy/first", "/status/calm/third"]
+
+
+async def test_found_is_believed_only_if_a_decoy_is_not_found(start, backend, database_url):
+    proxy = await start(routes=[{"name": "pay", "path": "/payments", **BY_ORDER}])
+    paid = {"data": [{"id": 7, "status": "paid"}]}
+
+    def answering_decoys(status, body):
+        async def behaviour(exchange):
+            exchange.answer(*((200, paid) if exchange.target.endswith("=A-1") else (status, body)))
+
+        return behaviour
+
+    async def is_refused_with(words):
+        assert (await proxy.pay("k", {"reference": "A-1"})).code == "outcome_unknown"
+        return (
+            words
+            in (
+                await sql(
+                    database_url, "SELECT probe_result FROM idempotency_records WHERE key = 'k'"
+                )
+            )[0][0]
+        )
+
+    backend.on("/status", answering_decoys(200, paid))
+    await lose(proxy, backend, "k", {"reference": "A-1"})
+    await noted(database_url, "k", "never existed")
+    assert await proxy.metric("idempotency_probe_control_failing", route="pay") == 1
+    backend.on("/status", answering_decoys(500, {}))
+    await eventually(lambda: is_refused_with("for a decoy, the backend answered 500"))
+    # The newest payment, which a backend that ignores the filter returns, need not be paid.
+    backend.on("/status", answering_decoys(200, {"data": [{"status": "declined"}]}))
+    await eventually(lambda: is_refused_with("never existed"))
+
+    async def is_replayed():
+        return (await proxy.pay("k", {"reference": "A-1"})).replayed
+
+    backend.on("/status", answering_decoys(200, {"error": "no such order"}))
+    await eventually(is_replayed)
+    assert await proxy.metric("idempotency_probe_control_failing", route="pay") == 0
+
+
+async def test_another_backends_doubt_waits_for_a_payment_that_went_there(
+    start, backend, database_url
+):
+    probe = {"path": "/status/{key}", "absent_after": "1m"}
+    first = await start(routes=[{"name": "pay", "path": "/payments", "probe": probe}])
+    backend.on("/status", answer(500))
+    await first.pay("theirs")
+    for key in ("paid", "unpaid"):
+        await lose(first, backend, key)
+    await first.stop()
+    second = await start(
+        routes=[{"name": "pay", "path": "/payments", "probe": probe}],
+        upstream={"url": f"{backend.url}/v2"},
+    )
+    await second.pay("ours")
+
+    async def have_results(count, words):
+        await pass_the_deadline(database_url, "1h")
+        query = "SELECT FROM idempotency_records WHERE probe_result LIKE '%' || $1 || '%'"
+        return len(await sql(database_url, query, words)) == count
+
+    backend.on("/v2/status", knowing("ours", "paid"))
+    await eventually(lambda: have_results(2, "another upstream.url"))
+    assert not second.logged("probe settled")
+    assert await second.metric("idempotency_probe_control_failing", route="pay") == 0
+
+    backend.on("/v2/status", knowing("ours", "theirs", "paid"))
+    await eventually(lambda: have_results(0, "another upstream.url"))
+    await eventually(lambda: second.logged("probe settled", key="paid", found="found"))
+    await eventually(lambda: second.logged("probe settled", key="unpaid", found="absent"))
+
+
+async def test_a_retry_gets_the_probes_own_answer(start, backend, database_url):
+    body = {"id": "{item.id}", "total": "{item.sums.0}", "note": "{order} is {item.id}"}
+    given = {"headers": {"Location": "/orders/{order}", "X-Id": "{item.id}"}, "body": body}
+    outcomes = [{"body": {"status": "paid"}, "then": "store"}]
+    probe = {"path": "/status/{key}", "status": 303, "answer": given, "outcomes": outcomes}
+    proxy = await start(defaults={**BY_ORDER, "probe": probe})
+    items = {
+        "/status/whole": b'{"status": "paid", "id": 7, "sums": [1.10]}',
+        "/status/lacking": {"status": "paid", "id": 8},
+        "/status/broken": {"status": "paid", "id": "9\r\nX: y", "sums": [1]},
+    }
+    backend.on("/status", finding(items))
+    for key in ("whole", "lacking", "broken"):
+        await lose(proxy, backend, key, {"reference": 'a/"b"'})
+    await noted(database_url, "lacking", "no value for {item.sums.0}")
+    await noted(database_url, "broken", "cannot stand in X-Id")
+    await eventually(lambda: proxy.logged("probe settled", key="whole"))
+    again = await proxy.pay("whole", {"reference": 'a/"b"'})
+    assert (again.status, again.header("Location")) == (303, "/orders/a%2F%22b%22")
+    assert again.json == {"id": 7, "total": 1.1, "note": 'a/"b" is 7'}
+    assert b"1.10" in again.body
+    assert len(proxy.logged("probe settled")) == 1

@@ -1,13 +1,15 @@
 """What a probe asks, and when it may not ask or may not believe "not found"."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 from proxy.config import load
-from proxy.doubts.probes.queries import CannotProbe, build_request, lookup_for, query
-from proxy.rules.probe import Probe
+from proxy.doubts.probes import decoys
+from proxy.doubts.probes.queries import CannotProbe, asked_by, build_request, lookup_for, query
+from proxy.rules.probe import Answer, Probe
 from proxy.rules.remembered import stored_origin
 from proxy.rules.selectors import Selector
 from proxy.store.doubts import ProbedRecord
@@ -84,3 +86,62 @@ def test_a_key_is_asked_by_each_spelling():
 )
 def test_when_not_found_proves_nothing(probe, record, has_caveat):
     assert bool(lookup_for(RULE, probe, record).caveat) == has_caveat
+
+
+def test_an_item_may_repeat_a_value_under_the_payments_name_or_the_probes():
+    probe = Probe(path="/?filter[ref]=WC-{order}", method="POST", body={"by": ["{order}"]})
+    lookup = lookup_for(RULE, probe, subject())
+    [each] = asked_by(probe, lookup, lookup.values[0])
+    assert set(each.paths) == {("filter", "ref"), ("by",), ("reference",)}
+    assert set(each.spellings) == {"A-1", "WC-A-1"}
+
+
+@pytest.mark.parametrize(
+    ("value", "form"),
+    [
+        ("17", r"[1-9]\d{14}"),
+        ("ORD-17", r"ORD-\d{15}"),
+        ("2024.10", r"\d{4}\.\d{11}"),
+        ('"pi_3Xy"', r'"pi_[0-9a-z]{15}"'),
+        ("注文", r"注文\d{15}"),
+        ("6F9619FF-8B86-4011-B42D-00C04FC964FF", r"[0-9A-F]{8}-\w{4}-4\w{3}-B\w{3}-\w{12}"),
+    ],
+)
+def test_a_decoy_has_the_form_of_the_real_value(value, form):
+    made_up = {decoys.made_up(value) for _ in range(20)}
+    assert len(made_up) == 20
+    assert all(re.fullmatch(form, each) for each in made_up)
+
+
+def test_a_decoy_keeps_what_names_the_caller():
+    sources = {
+        "order": "body:order",
+        "shop": "body:shop",
+        "trace": "header:trace",
+        "sub": "jwt:sub",
+    }
+    remember = {name: Selector.parse(each) for name, each in sources.items()}
+    rule = RULE.with_changes(remember=remember, namespace=(remember["shop"],))
+    record = subject(rule=rule, remembered=dict.fromkeys(sources, "x"))
+
+    def replaced(path):
+        return decoys.replaced_names(rule, lookup_for(rule, Probe(path=path), record))
+
+    assert replaced("/{order}/{shop}/{trace}/{sub}/{key}/{attempt}") == {"order", "key", "attempt"}
+    assert replaced("/{shop}/{trace}/{sub}") == {"trace"}
+    with pytest.raises(CannotProbe):
+        replaced("/{shop}/{sub}")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"headers": {"Set-Cookie": "a=b"}},
+        {"body": {"id": "{items.id}"}},
+        {"headers": {"Location": "/{item.}"}},
+        {"headers": {"Content-Type": "text/html"}, "body": {"id": "{item.id}"}},
+    ],
+)
+def test_an_answer_that_could_not_be_replayed_is_refused(fields):
+    with pytest.raises(ValueError, match="expected"):
+        Answer(**fields)

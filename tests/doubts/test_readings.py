@@ -6,6 +6,7 @@ import json
 import pytest
 
 from proxy.doubts.probes import readings
+from proxy.doubts.probes.items import Asked
 from proxy.messages import Response
 from proxy.rules.probe import Probe
 
@@ -67,3 +68,61 @@ def test_what_the_items_mean_together(pick, body, verdict, status):
     )
     finding = readings.read(Probe(path="/{key}", pick=pick, outcomes=list(OUTCOMES)), zipped)
     assert (finding.verdict, finding.payment and finding.payment.status) == (verdict, status)
+
+
+def verdict_of(body, asked=(), headers=(), **fields):
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    probe = Probe(path="/{key}", **fields)
+    return readings.read(probe, Response(200, list(headers), content), asked).verdict
+
+
+def test_with_no_outcomes_only_what_looks_paid_is_paid():
+    paid = [{"id": 1}, {"status": "Succeeded", "error": None}, {"state": "paid"}, [{"id": 1}], True]
+    assert {verdict_of(each) for each in paid} == {"found"}
+    empty = [{}, [], "", False, {"results": [], "count": 0}]
+    unpaid = [
+        {"id": 1, "error": "busy"},
+        {"errors": [{"code": 1}]},
+        [{"status": "failed"}],
+        "failed",
+    ]
+    unknown = [{"id": 1, "status": word} for word in ("pending", "odd", 2, None)]
+    assert {verdict_of(each) for each in empty + unpaid + unknown} == {"unclear"}
+    assert verdict_of({"results": []}, pick="results") == "absent"
+    assert verdict_of([{"status": "failed"}, {"status": "paid"}], pick="*") == "found"
+    assert verdict_of(b"[" * 900 + b"1" + b"]" * 900) in ("found", "unclear")
+
+
+@pytest.mark.parametrize(
+    ("item", "verdict"),
+    [
+        (b'{"reference": "2024.10"}', "found"),
+        (b'{"reference": 2024.10}', "found"),
+        (b'{"id": "theirs", "customer": {"reference": "C-1"}}', "found"),
+        (b'{"reference": "theirs", "meta": {"orderNo": "2024.10"}}', "found"),
+        (b'{"reference": "2024.101"}', "unclear"),
+        (b'{"reference": 2024.1}', "unclear"),
+        (b'{"reference": null, "note": "2024.10"}', "unclear"),
+        (b'{"OrderNo": "2024.101"}', "unclear"),
+        (b'{"meta": {"order_no": "2024.101"}}', "unclear"),
+    ],
+)
+def test_a_near_match_is_no_match(item, verdict):
+    asked = [Asked((("reference",), ("meta", "order_no"), ("id",)), ("2024.10",))]
+    assert verdict_of(item, asked) == verdict
+
+
+def test_not_found_needs_the_whole_answer():
+    def verdict(items, pick="data.0", link=b"", **members):
+        body = {"data": [{"s": each} for each in items], **members}
+        return verdict_of(body, (), [(b"Link", link)], pick=pick, outcomes=list(OUTCOMES))
+
+    assert verdict(["void"]) == verdict(["void", "void"], "data.*") == "absent"
+    assert verdict([], has_more=False, next=None, links={"next": ""}) == "absent"
+    assert verdict([], link=b'</next>; rel="prev"') == "absent"
+    assert verdict(["paid", "void"], has_more=True) == "found"
+    assert verdict(["void", "paid"]) == verdict(["declined", "paid"]) == "unclear"
+    for more in ({"has_more": True}, {"next": "/2"}, {"paging": {"nextCursor": "c"}}):
+        assert verdict([], **more) == verdict(["declined"], **more) == "unclear"
+    for link in (b'</1>; rel="prev", </2>; rel="next"', b"</2>;rel=next", b'</2>; rel="last next"'):
+        assert verdict([], link=link) == "unclear"

@@ -42,13 +42,13 @@ def files(tmp_path, backend):
 def play(files, database_url):
     """The cases through the rules, by name. It spares the command's start and its database."""
 
-    async def play(route, sample=SAMPLE, credential=None, **more):
+    async def play(route, sample=SAMPLE, credential=None, other_caller=None, **more):
         _, config, _, request = files(route, sample, **more)
         loaded = load_with_origins(config)
         sample = read_sample(request, loaded.settings.upstream.url)
         async with temporary_proxy(loaded.settings, database_url, 30) as proxy:
             played = verify.CaseRunner(proxy, loaded.settings, sample, Advisor(loaded, sample))
-            cases = [case async for case in played.cases(credential)]
+            cases = [case async for case in played.cases(credential, other_caller)]
         return {case.name: case for case in cases if case.through == "rules"}
 
     return play
@@ -70,7 +70,7 @@ def leftovers(folder):
 async def test_it_counts_what_the_ledger_has_and_touches_nothing_else(files, backend, folder):
     async def status(exchange):
         paid = backend.received(exchange.path.rpartition("/")[2])
-        exchange.answer(200 if paid else 404, {})
+        exchange.answer(200 if paid else 404, {"id": 1})
 
     backend.on("/status", status)
     arguments = files(
@@ -128,9 +128,37 @@ async def test_ctrl_c_leaves_nothing(files, backend, folder):
 
 
 async def test_risky_rules_fail_with_a_suggested_fix(play):
-    cases = await play({"unique_keys": "never", "on_doubt": "retry"}, credential=NEW_TOKEN)
-    expected = {"new_credential": "unique_keys: always", "broken_connection": "on_doubt: hold"}
-    assert suggested_fixes(cases) == expected
+    cases = await play({"credentials_change": False, "on_doubt": "retry"}, credential=NEW_TOKEN)
+    assert suggested_fixes(cases) == {
+        "new_credential_plain_key": "credentials_change: true",  # A UUID is safe even so.
+        "broken_connection": "on_doubt: hold",
+    }
+
+
+@pytest.mark.parametrize(
+    ("route", "header", "failed"),
+    [
+        ({}, "Authorization", []),
+        ({"scope": "header:X-Shop", "unique_keys": "never"}, "X-Shop", []),
+        ({"scope": []}, "Authorization", ["other_caller", "other_caller_plain_key"]),
+        ({}, "X-Merchant", ["other_caller"]),
+    ],
+)
+async def test_another_customer_may_pay_but_is_not_shown_the_response(play, route, header, failed):
+    cases = await play(route, other_caller=(header, "other"))
+    assert "other_caller_plain_key" in cases
+    assert suggested_fixes(cases) == dict.fromkeys(failed, f"scope: header:{header}")
+    assert [name for name, case in cases.items() if case.failed] == failed
+
+
+async def test_a_backend_may_insist_on_uuids(play, backend):
+    async def only_uuids(exchange):
+        exchange.answer(201 if len(exchange.header("Idempotency-Key")) == 36 else 400, {})
+
+    backend.default = only_uuids
+    cases = await play({}, credential=NEW_TOKEN)
+    assert not any(case.failed for case in cases.values())
+    assert "must send UUIDs" in cases["plain_key"].advice[0].why
 
 
 async def test_rules_that_guard_nothing_fail_although_the_backend_refuses_copies(play, backend):
@@ -169,19 +197,23 @@ async def test_a_probe_that_frees_a_paid_key_fails(play, backend, monkeypatch):
     assert suggested_fixes(cases)["probe"] == "control: true  # under probe"
 
 
-async def test_a_probe_that_finds_nothing_is_pointed_out(play, backend):
+async def test_a_probe_that_finds_nothing_fails(play, backend, monkeypatch):
+    monkeypatch.setattr(verify, "_PROBE_S", 1)
     backend.on("/status", answer(403))
     case = (await play({"probe": {"path": "/status/{key}"}}))["probe"]
-    assert not case.failed
+    assert case.failed
     assert "the backend answered 403" in case.advice[0].why
 
 
-async def test_a_probe_that_finds_anything_and_a_scope_that_misses_are_pointed_out(play, backend):
-    backend.on("/status", answer(200, {}))
-    cases = await play({"probe": {"path": "/status/{key}"}}, credential=("X-Shop", "b"))
-    noted = suggested_fixes(cases, failed=False)
-    assert noted.keys() == {"new_credential", "probe_unpaid"}
-    assert noted["new_credential"] == "scope: header:X-Shop"
+@pytest.mark.parametrize("control", [True, False])
+async def test_a_probe_that_finds_anything_fails(play, backend, monkeypatch, control):
+    monkeypatch.setattr(verify, "_PROBE_S", 1)
+    backend.on("/status", answer(200, {"id": 1}))
+    route = {"probe": {"path": "/status/{key}", "control": control}}
+    cases = await play(route, credential=("X-Shop", "b"))
+    assert cases["probe_unpaid"].failed
+    assert "never made" in cases["probe_unpaid"].fault
+    assert suggested_fixes(cases, failed=False)["new_credential"] == "scope: header:X-Shop"
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,23 @@
-"""A probe's control: before it frees a key, it must find a payment that is known to be paid.
+"""A probe's controls: requests whose right answer is known, which show whether to believe it.
 
 A wrong path, host or token makes a status endpoint say "not found" about everything, and believing
 that would charge twice. So `Controls` repeats the doubt's request with the values of a payment
-that succeeded. `KnownPayments` finds such payments among the records.
+that succeeded, which must be found. `KnownPayments` finds such payments among the records.
+
+An endpoint that ignores the filter finds a payment for everything. So `Controls` also repeats the
+request with the made-up values of a decoy, which must not be found.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from proxy.core.records import NEVER_S
+from proxy.doubts.probes import decoys
 from proxy.doubts.probes.endpoints import Endpoint, EndpointError
 from proxy.doubts.probes.queries import (
     CannotProbe,
@@ -41,9 +46,16 @@ _SEARCH_S = 1.0
 _REST_AFTER_FAILED_SEARCH = 4  # Seconds for each second searched, as for any background job.
 
 # From the best payment for a control to the worst. A young one may not have reached the endpoint's
-# replica yet, and one that was in doubt may have been completed by mistake.
-_OLD_ENOUGH, _YOUNG, _ONCE_IN_DOUBT = range(3)
+# replica yet, and one that was in doubt may have been completed by mistake. One that went
+# to another `upstream.url` is found only if that is the same backend under another name.
+_OLD_ENOUGH, _YOUNG, _ONCE_IN_DOUBT, _ELSEWHERE = range(4)
 _KEPT_OF_A_RANK, _TRIED = 2, 3
+
+FOUND_DECOY = "the backend also has an operation that never existed. Does it ignore the filter?"
+_OF_ANOTHER_BACKEND = (
+    "not decided: it was forwarded to another upstream.url, and this proxy's probe has found no "
+    "payment that went there"
+)
 
 _Kept = dict[int, dict[bytes, Lookup]]  # by rank, then by record
 
@@ -55,73 +67,106 @@ class ControlResult(NamedTuple):
     known: Lookup | None = None  # the payment that was found, which is tried first next time
 
 
+_Control = Callable[[ControlResult | None], Awaitable[ControlResult]]  # given its last result
+
+
 class Controls:
     """Runs one route's controls, and raises its alert while they fail."""
 
     def __init__(
-        self, route: str, endpoint: Endpoint, payments: Callable[..., "KnownPayments"]
+        self, rule: Rule, endpoint: Endpoint, payments: Callable[..., "KnownPayments"]
     ) -> None:
-        self._route, self._endpoint, self._new_payments = route, endpoint, payments
-        self._payments = payments()
-        self._gathering: dict[RequestContext, asyncio.Task[ControlResult]] = {}
-        self._last: dict[RequestContext, ControlResult] = {}
-        self._failed_at: dict[RequestContext, float] = {}
+        self._rule, self._route, self._endpoint = rule, rule.name, endpoint
+        self._new_payments, self._payments = payments, payments()
+        # These are keyed by what doubts must have in common to share a control.
+        self._gathering: dict[Hashable, asyncio.Task[ControlResult]] = {}
+        self._last: dict[Hashable, ControlResult] = {}
+        self._failed_at: dict[Hashable, float] = {}
         self._alarm_ends: asyncio.TimerHandle | None = None
-        metrics.PROBE_CONTROL_FAILING.labels(route).set(0)
+        metrics.PROBE_CONTROL_FAILING.labels(rule.name).set(0)
 
-    async def shared(self, context: RequestContext) -> ControlResult:
-        """Waits for a control that begins after this call. Raises Unavailable."""
-        last = self._last.get(context)
-        if last and last.objection and time.monotonic() - last.at < _FAILURE_LASTS_S:
-            return last
-        if context not in self._gathering:
-            self._gathering[context] = asyncio.create_task(self._gather(context))
-        return await self._gathering[context]
+    async def find_known(
+        self, doubt: Lookup, is_callers: Callable[..., bool] | None
+    ) -> ControlResult:
+        """One that uses a retry's credential, `is_callers`, is not shared. Raises Unavailable."""
+        if is_callers:
+            return await self._find_known(doubt, self._new_payments(is_callers), None)
+        return await self._shared(doubt.context, partial(self._find_known, doubt, self._payments))
 
-    async def of_caller(self, doubt: Lookup, is_callers: Callable[..., bool]) -> ControlResult:
-        """Runs a control with a retry's credential, so it is not shared. Raises Unavailable."""
-        return await self._run(doubt, self._new_payments(is_callers), None)
+    async def miss_decoy(self, doubt: Lookup) -> ControlResult:
+        try:
+            names = decoys.replaced_names(self._rule, doubt)
+        except CannotProbe as error:
+            return ControlResult(time.monotonic(), f"no decoy was asked: {error}")
+        kind = doubt.context._replace(header_values=()), decoys.kind_of(doubt, names)
+        control = partial(self._miss_decoy, kind, doubt, names)
+        return await (control(None) if doubt.borrowed else self._shared(kind, control))
 
     def close(self) -> None:
         self._failed_at.clear()
         self._update_gauge()
 
-    async def _gather(self, context: RequestContext) -> ControlResult:
+    async def _shared(self, kind: Hashable, control: _Control) -> ControlResult:
+        """Waits for a control that begins after this call."""
+        last = self._last.get(kind)
+        if last and last.objection and time.monotonic() - last.at < _FAILURE_LASTS_S:
+            return last
+        if kind not in self._gathering:
+            self._gathering[kind] = asyncio.create_task(self._gather(kind, control))
+        return await self._gathering[kind]
+
+    async def _gather(self, kind: Hashable, control: _Control) -> ControlResult:
         await asyncio.sleep(_GATHER_S)
-        del self._gathering[context]
+        del self._gathering[kind]
         if len(self._last) > _MAX_CONTEXTS:
             self._last.clear()
-        doubt = Lookup((), context, None)
-        self._last[context] = await self._run(doubt, self._payments, self._last.get(context))
-        return self._last[context]
+        self._last[kind] = await control(self._last.get(kind))
+        return self._last[kind]
 
-    async def _run(
+    async def _miss_decoy(
+        self, kind: Hashable, doubt: Lookup, names: frozenset[str], last: ControlResult | None
+    ) -> ControlResult:
+        began, decoy = time.monotonic(), decoys.decoy_for(doubt, names)
+        try:
+            finding = await self._endpoint.ask(decoy)
+        except (CannotProbe, EndpointError) as error:
+            return ControlResult(time.monotonic(), f"not decided: for a decoy, {error}")
+        if not finding.is_answer:
+            return ControlResult(time.monotonic(), f"not decided: for a decoy, {finding.note}")
+        # An item that repeats the decoy's own value is the endpoint's way to say "not found".
+        item = finding.operation
+        is_anothers = item and not any(each[n] in item for each in decoy.values for n in names)
+        if finding.payment or is_anothers:
+            return self._failed(kind, FOUND_DECOY)
+        return self._passed(kind, began, last)
+
+    async def _find_known(
         self, doubt: Lookup, payments: "KnownPayments", last: ControlResult | None
     ) -> ControlResult:
         context, began, why = doubt.context, time.monotonic(), None
+        tried = []
         try:
-            if last and last.known and not (why := await self._why_not_found(doubt, last.known)):
-                is_unbroken = began - last.at < _PASS_LASTS_S
-                return self._passed(context, last.known, last if is_unbroken else None)
+            if last and last.known:
+                tried.append(last.known)
+                if not (why := await self._why_not_found(doubt, last.known)):
+                    return self._passed(context, began, last)._replace(known=last.known)
             for known in await payments.like(context):
+                tried.append(known)
                 if not (why := await self._why_not_found(doubt, known)):
-                    return self._passed(context, known, None)
+                    return self._passed(context, began, None)._replace(known=known)
         except CannotProbe as error:
             payments.forget(context)
             return ControlResult(time.monotonic(), f"no control was asked: {error}")
-        if why is None:
+        if tried:
+            payments.forget(context)
+        # That a probe misses another backend's payments is no fault, and raises no alert.
+        if context.upstream:
+            return ControlResult(time.monotonic(), _OF_ANOTHER_BACKEND)
+        if all(each.context.upstream for each in tried):
             return ControlResult(
                 time.monotonic(), "no control: no such payment is known to be paid"
             )
-        payments.forget(context)
-        if not self._failed_at:
-            log.error("a probe failed its control, and frees no key", route=self._route, cause=why)
-        if context in self._failed_at or len(self._failed_at) < _MAX_FAILING:
-            self._failed_at[context] = time.monotonic()
-        self._update_gauge()
-        return ControlResult(
-            time.monotonic(), f"control failed: for a payment that is known to be paid, {why}"
-        )
+        return self._failed(context, f"for a payment that is known to be paid, {why}")
 
     async def _why_not_found(self, doubt: Lookup, known: Lookup) -> str | None:
         """Asks for the known payment in the doubt's context. Returns None if it is found."""
@@ -131,14 +176,22 @@ class Controls:
             return str(error)
         return None if finding.verdict == "found" else finding.note
 
-    def _passed(
-        self, context: RequestContext, known: Lookup, before: ControlResult | None
-    ) -> ControlResult:
-        if self._failed_at.pop(context, None) and not self._failed_at:
+    def _passed(self, kind: Hashable, began: float, last: ControlResult | None) -> ControlResult:
+        if self._failed_at.pop(kind, None) and not self._failed_at:
             log.info("a probe passes its control again", route=self._route)
         self._update_gauge()
         now = time.monotonic()
-        return ControlResult(now, None, before.passing_since if before else now, known)
+        if last and not last.objection and began - last.at < _PASS_LASTS_S:
+            return ControlResult(now, None, last.passing_since)
+        return ControlResult(now, None, now)
+
+    def _failed(self, kind: Hashable, why: str) -> ControlResult:
+        if not self._failed_at:
+            log.error("a probe failed its control, and frees no key", route=self._route, cause=why)
+        if kind in self._failed_at or len(self._failed_at) < _MAX_FAILING:
+            self._failed_at[kind] = time.monotonic()
+        self._update_gauge()
+        return ControlResult(time.monotonic(), f"control failed: {why}")
 
     def _update_gauge(self) -> None:
         """The gauge falls by itself once the doubts that raised it are gone."""
@@ -164,10 +217,11 @@ class KnownPayments:
         rules: tuple[Rule, ...],
         rule: Rule,
         probe: Probe,
+        upstream: str,
         is_eligible: Callable[[Paid], bool] = lambda _: True,
     ) -> None:
         self._store, self._rules, self._rule, self._probe = store, rules, rule, probe
-        self._is_eligible = is_eligible
+        self._upstream, self._is_eligible = upstream, is_eligible
         self._other_routes = {each.name for each in rules} - {rule.name}
         self._alike: dict[RequestContext, _Kept] = {}
         self._on_path: dict[RequestContext, _Kept] = {}  # with whatever Host and headers
@@ -213,7 +267,9 @@ class KnownPayments:
                 self._position = 2 * NEVER_S if self._is_from_top else ttl_s
 
     async def _read_page(self, before: datetime | float, rows: int) -> datetime | None:
-        found, end = await self._store.doubts.walk_paid(before, self._other_routes, rows)
+        found, end = await self._store.doubts.walk_paid(
+            before, self._other_routes, rows, self._probe.status
+        )
         if len(self._alike) > _MAX_CONTEXTS:
             self._alike.clear()
             self._on_path.clear()
@@ -221,7 +277,7 @@ class KnownPayments:
             matched = self._is_eligible(paid) and match(self._rules, paid.method, paid.path)
             if matched and matched.rule is self._rule:
                 with suppress(CannotProbe):
-                    self._keep(paid, lookup_for(self._rule, self._probe, paid))
+                    self._keep(paid, lookup_for(self._rule, self._probe, paid, self._upstream))
             if number % _FIRST_PAGE_ROWS == 0:
                 await asyncio.sleep(0)
         return end
@@ -230,7 +286,10 @@ class KnownPayments:
         is_old_enough = paid.age_s >= (self._probe.absent_after or 0)
         rank = _ONCE_IN_DOUBT if paid.was_in_doubt else _OLD_ENOUGH if is_old_enough else _YOUNG
         context = lookup.context
-        for kinds, kind in (self._alike, context), (self._on_path, context.of_path):
+        places = [(self._alike, context, rank), (self._on_path, context.of_path, rank)]
+        if context.upstream:
+            places.append((self._on_path, context.of_path._replace(upstream=None), _ELSEWHERE))
+        for kinds, kind, rank in places:
             if len(of_rank := kinds.setdefault(kind, {}).setdefault(rank, {})) < _KEPT_OF_A_RANK:
                 build_request(self._probe, lookup, lookup.values[0])  # raises for an unusable value
                 of_rank[paid.id] = lookup

@@ -91,7 +91,7 @@ class Endpoint:
         return finding
 
     async def ask(self, lookup: Lookup) -> Finding:
-        """Tries each spelling until one finds the payment. Raises Unaskable or EndpointError."""
+        """Tries each spelling until one finds the payment. Raises CannotProbe or EndpointError."""
         found: list[Finding] = []
         failure: CannotProbe | EndpointError | None = None
         for values in lookup.values:
@@ -113,7 +113,7 @@ class Endpoint:
     async def _ask_once(self, lookup: Lookup, values: dict[str, str]) -> Finding:
         try:
             finding = await (
-                self._by_sql(self._ledger, values)
+                self._by_sql(self._ledger, lookup, values)
                 if self._ledger
                 else self._by_http(lookup, values)
             )
@@ -123,7 +123,8 @@ class Endpoint:
                 raise
             raise EndpointError(f"the backend could not be asked: {error}") from None
         except Overloaded:
-            finding = Finding("unclear", "the proxy had no room to read the answer")
+            metrics.PROBES.labels("unclear").inc()
+            raise EndpointError("the proxy had no room to read the answer") from None
         metrics.PROBES.labels("found" if finding.payment else finding.verdict).inc()
         return finding
 
@@ -137,15 +138,17 @@ class Endpoint:
             raise EndpointError(readings.read(self._probe, response).note)
         size = min(plain_size_bound(response), readings.MAX_RESPONSE_BYTES)
         self._pool.check_room(size, _QUOTA_KEYS)
-        return await self._pool.run(size, _QUOTA_KEYS, readings.read, self._probe, response)
+        asked = queries.asked_by(self._probe, lookup, values)
+        return await self._pool.run(size, _QUOTA_KEYS, readings.read, self._probe, response, asked)
 
-    async def _by_sql(self, ledger: Ledger, values: dict[str, str]) -> Finding:
+    async def _by_sql(self, ledger: Ledger, lookup: Lookup, values: dict[str, str]) -> Finding:
         await self._wait_for_turn()
         sql, arguments = queries.query(self._probe.sql or "", values)
         rows = await ledger.rows(sql, arguments, queries.TIMEOUT_S)
         size = sum(len(row or "") for row in rows)
         self._pool.check_room(size, _QUOTA_KEYS)
-        return await self._pool.run(size, _QUOTA_KEYS, readings.read_rows, self._probe, rows)
+        asked = queries.asked_by(self._probe, lookup, values)
+        return await self._pool.run(size, _QUOTA_KEYS, readings.read_rows, self._probe, rows, asked)
 
     async def _wait_for_turn(self) -> None:
         self._waiting += 1

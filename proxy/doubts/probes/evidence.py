@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from proxy.core import digests
+from proxy.doubts.probes.answers import answer_for
 from proxy.doubts.probes.controls import Controls, KnownPayments
 from proxy.doubts.probes.endpoints import Endpoint, EndpointError
 from proxy.doubts.probes.queries import CannotProbe, Lookup, lookup_for
@@ -23,6 +24,7 @@ from proxy.store import Store
 from proxy.store.decisions import Decision
 from proxy.store.doubts import Doubt, Paid
 from proxy.telemetry.logs import log
+from proxy.templates import CannotFill
 
 _MIN_BACK_OFF_S, _MAX_BACK_OFF_S = 1.0, 300.0  # Arbitrary, and promised in docs/doubt.md.
 
@@ -60,12 +62,18 @@ def borrow_from(retry: GuardedRequest, probe: Probe) -> Borrowed:
 
 class RouteProbe:
     def __init__(
-        self, store: Store, rules: tuple[Rule, ...], rule: Rule, probe: Probe, endpoint: Endpoint
+        self,
+        store: Store,
+        rules: tuple[Rule, ...],
+        rule: Rule,
+        probe: Probe,
+        endpoint: Endpoint,
+        upstream: str,
     ) -> None:
         self.route, self.probe, self.endpoint = rule.name, probe, endpoint
-        self._store, self._rule = store, rule
-        payments = partial(KnownPayments, store, rules, rule, probe)
-        self._controls = Controls(rule.name, endpoint, payments) if probe.control else None
+        self._store, self._rule, self._upstream = store, rule, upstream
+        payments = partial(KnownPayments, store, rules, rule, probe, upstream)
+        self._controls = Controls(rule, endpoint, payments) if probe.control else None
 
     async def examine(self, doubt: Doubt, borrowed: Borrowed | None = None) -> None:
         """Settles the doubt, or notes why not and when to probe it again. Raises Unavailable."""
@@ -83,8 +91,10 @@ class RouteProbe:
             finding = Finding("unclear", f"not asked: {error}")
         except EndpointError as error:
             finding = Finding("unclear", str(error))
+        except CannotFill as error:
+            finding = Finding("unclear", f"the backend has the payment, but for its answer {error}")
 
-        verdict, note, payment = finding
+        verdict, note, payment = finding.verdict, finding.note, finding.payment
         decision = Decision(doubt.id, doubt.attempt, "probe", note, unless_reopened=True)
         is_settled = False
         if payment is not None:
@@ -105,14 +115,18 @@ class RouteProbe:
             self._controls.close()
 
     async def _ask(self, doubt: Doubt, borrowed: Borrowed | None) -> Finding:
-        lookup = lookup_for(self._rule, self.probe, doubt)
+        lookup = lookup_for(self._rule, self.probe, doubt, self._upstream)
         if borrowed:
             lookup = lookup._replace(
                 borrowed=borrowed.headers, caveat=lookup.caveat or borrowed.caveat
             )
         asked_at = time.monotonic()
         finding = await self.endpoint.ask_about_doubt(lookup)
-        return await self._check(finding, doubt, lookup, borrowed, asked_at)
+        finding = await self._check(finding, doubt, lookup, borrowed, asked_at)
+        if finding.payment and self.probe.answer:
+            known = {**(doubt.remembered or {}), "key": doubt.key, "attempt": doubt.attempt}
+            return finding._replace(payment=answer_for(self.probe.answer, finding.payment, known))
+        return finding
 
     async def _check(
         self,
@@ -123,24 +137,37 @@ class RouteProbe:
         asked_at: float,
     ) -> Finding:
         """Returns the finding if it may be acted on, and otherwise an "unclear" that says why."""
-        if finding.verdict in ("found", "unclear"):
+        if finding.verdict == "unclear":
             return finding
-        if objection := self._objection(doubt, lookup):
+        if finding.verdict != "found" and (objection := self._objection(doubt, lookup)):
             return Finding("unclear", f"{finding.note}, {objection}")
-        if finding.verdict == "failed" or self._controls is None:
+        if (controls := self._controls) is None:
             return finding
 
-        controls = self._controls
-        control = await (
-            controls.of_caller(lookup, borrowed.is_callers)
-            if borrowed
-            else controls.shared(lookup.context)
+        tests = []
+        if finding.verdict == "absent" or lookup.context.upstream:
+            is_callers = borrowed.is_callers if borrowed else None
+            tests.append(partial(controls.find_known, lookup, is_callers))
+        if finding.payment or finding.operation:
+            tests.append(partial(controls.miss_decoy, lookup))
+        passing_since = 0.0
+        for test in tests:
+            if (result := await test()).objection:
+                return Finding("unclear", result.objection)
+            passing_since = max(passing_since, result.passing_since)
+        if passing_since <= asked_at:
+            return finding
+
+        # The endpoint may have been broken when we asked, and repaired before the controls. They
+        # had not passed before we asked, so we ask again. A new kind of finding is not yet tested.
+        again = await self.endpoint.ask(lookup)
+        is_same = (again.verdict, bool(again.operation)) == (
+            finding.verdict,
+            bool(finding.operation),
         )
-        if control.objection:
-            return Finding("unclear", control.objection)
-        # The endpoint may have been broken when we asked, and repaired before the control. Unless
-        # a control also passed before we asked, we ask again.
-        return finding if control.passing_since <= asked_at else await self.endpoint.ask(lookup)
+        if is_same or again.verdict == "unclear":
+            return again
+        return Finding("unclear", "the backend's answer changed while it was being tested")
 
     def _objection(self, doubt: Doubt, lookup: Lookup) -> str | None:
         """Why "not found" does not show that the payment had no effect, or None if it does."""

@@ -25,6 +25,7 @@ from proxy.doubts.probes.endpoints import Endpoint
 from proxy.doubts.probes.evidence import Borrowed, RouteProbe, borrow_from
 from proxy.engine.request import GuardedRequest
 from proxy.messages import Fetch
+from proxy.rules.remembered import upstream_mark
 from proxy.rules.routing import match
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable
@@ -68,7 +69,7 @@ class Prober:
         upstream_url: str,
     ) -> None:
         self._store, self._fetch, self._pool = store, fetch, pool
-        self._upstream_url = upstream_url
+        self._upstream = upstream_mark(upstream_url)
         self._tasks: set[asyncio.Task[None]] = set()
         self._for_retries: dict[object, asyncio.Task[None]] = {}
         self._period_began, self._asked_in_period = 0.0, 0
@@ -81,16 +82,21 @@ class Prober:
         self._rules = rules
         self._probes = {
             rule: RouteProbe(
-                self._store, rules, rule, rule.probe, Endpoint(rule.probe, self._fetch, self._pool)
+                self._store,
+                rules,
+                rule,
+                rule.probe,
+                Endpoint(rule.probe, self._fetch, self._pool),
+                self._upstream,
             )
             for rule in rules
             if rule.probe and rule.mode == "enforce" and not rule.is_fallback
         }
         queued = {rule: each for rule, each in self._probes.items() if not each.probe.borrow}
-        # Proxies share scans only if they probe the same routes. Otherwise the one that ran a scan
-        # would discard the doubts that only another can probe.
+        # Proxies share scans only if they probe the same routes of the same backend. Otherwise the
+        # one that ran a scan would discard the doubts that only another can probe.
         routes = [(r.name, sorted(r.methods), r.path.shape, r in queued) for r in rules]
-        self._group = sha256(repr(routes).encode()).hexdigest()[:16]
+        self._group = sha256(repr((routes, self._upstream)).encode()).hexdigest()[:16]
         self._queues = {
             rule: _Queue(probe, f"{self._group} {rule.name}") for rule, probe in queued.items()
         }
@@ -136,13 +142,15 @@ class Prober:
         return (await self._store.doubts.run_scan(name, scan, every_s)).wait_s
 
     async def _scan_newest(self) -> int:
-        due, rows_read = await self._store.doubts.find_due(BATCH_SIZE, NEWEST)
+        due, rows_read = await self._store.doubts.find_due(BATCH_SIZE, NEWEST, self._upstream)
         for queue, ids in await self._by_queue(due):
             queue.ids = list(dict.fromkeys(ids + queue.ids))[:_MAX_QUEUED]
         return rows_read
 
     async def _scan_all(self) -> int:
-        due, rows_read = await self._store.doubts.find_due(_QUEUED_BY_FULL_SCAN)
+        due, rows_read = await self._store.doubts.find_due(
+            _QUEUED_BY_FULL_SCAN, None, self._upstream
+        )
         queues = {queue.name: ids for queue, ids in await self._by_queue(due)}
         await self._store.doubts.replace_queues(queues)
         return rows_read + _ROWS_PER_QUEUED * len(due)

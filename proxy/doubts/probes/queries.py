@@ -6,11 +6,12 @@ refuses to build one, and notes a caveat when the request is sound but "not foun
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote
 
+from proxy.doubts.probes.items import Asked
 from proxy.doubts.probes.readings import MAX_RESPONSE_BYTES
 from proxy.messages import Headers, OutboundRequest, joined
 from proxy.rules.probe import Probe
@@ -23,6 +24,7 @@ TIMEOUT_S = 5.0  # Arbitrary, and promised in docs/doubt.md.
 
 _OWN_NAMES = frozenset({"key", "attempt"})
 _NO_HEADER_VALUE = re.compile(r"[\x00-\x1f\x7f]|\A | \Z")  # white space at an end would be trimmed
+_FIELD_PART = re.compile(r"[^.\[\]]+")  # of order.reference, or of filter[reference]
 # However it is escaped, many routers split a path at a slash, and Rails at a dot. They answer 404.
 _PATH_MARKS = "/\\."
 
@@ -38,11 +40,12 @@ class RequestContext(NamedTuple):
     path_marks: str = ""  # those of _PATH_MARKS that its values bring into the probe's path
     host: str | None = None  # None for the server's own
     header_values: tuple[tuple[str, str], ...] = ()
+    upstream: str | None = None  # the mark of the backend that got it, if that is not this proxy's
 
     @property
     def of_path(self) -> "RequestContext":
         """What the control's payment must have itself. The rest is taken from the doubt."""
-        return RequestContext(self.path, self.path_marks)
+        return RequestContext(self.path, self.path_marks, upstream=self.upstream)
 
 
 class Lookup(NamedTuple):
@@ -52,10 +55,11 @@ class Lookup(NamedTuple):
     context: RequestContext
     caveat: str | None  # why "not found" would prove nothing
     borrowed: tuple[tuple[bytes, bytes], ...] = ()
+    fields: tuple[tuple[str, str], ...] = ()  # each remembered name, and the field that it was in
 
 
-def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord) -> Lookup:
-    """Raises Unaskable."""
+def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord, upstream: str = "") -> Lookup:
+    """`upstream` is the mark of this proxy's backend. Raises CannotProbe."""
     names, origin = _names_of(rule, probe), _origin_of(subject)
     if subject.remembered is None:
         raise CannotProbe("the remembered values cannot be decrypted")
@@ -73,7 +77,9 @@ def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord) -> Lookup:
     shared = tuple((name, values[name]) for name in sorted(names.shared))
     in_path = "".join(values.get(name, "") for name in names_in(probe.path.partition("?")[0]))
     marks = "".join(each for each in _PATH_MARKS if each in in_path)
-    context = RequestContext(subject.path if rule.path.open_ended else None, marks, host, shared)
+    path = subject.path if rule.path.open_ended else None
+    elsewhere = origin.upstream if origin and origin.upstream != upstream else None
+    context = RequestContext(path, marks, host, shared, elsewhere)
 
     # The backend may know the key as it was sent: quoted, say, or in capitals.
     # A record of release 1 has no origin, and keeps that spelling among its remembered values.
@@ -92,11 +98,12 @@ def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord) -> Lookup:
         for name in names.in_headers
     ):
         caveat = "a value in a header is not ASCII, and may have been misread"
-    return Lookup(each_way, context, caveat)
+    fields = tuple((name, each.name) for name, each in rule.remember.items())
+    return Lookup(each_way, context, caveat, fields=fields)
 
 
 def build_request(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> OutboundRequest:
-    """Raises Unaskable."""
+    """Raises CannotProbe."""
     for name in names_in(probe.path):
         if values.get(name, "") in ("", ".", ".."):  # the path would mean something else
             raise CannotProbe(f"the record has no usable value for {name}")
@@ -118,6 +125,29 @@ def build_request(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> Ou
     return OutboundRequest(
         probe.method, target, headers, body, probe.url, TIMEOUT_S, MAX_RESPONSE_BYTES
     )
+
+
+def asked_by(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> list[Asked]:
+    """Where an item would repeat each value: under its name in the payment, or in the probe."""
+    sent = [*parse_qsl(probe.path.partition("?")[2]), *_texts_in(probe.body)]
+    asked = []
+    for name, value in values.items():
+        places = [(field, text) for field, text in sent if name in names_in(text)]
+        fields = [field for field, _ in places] + [f for each, f in lookup.fields if each == name]
+        paths = (tuple(_FIELD_PART.findall(each)) for each in fields)
+        spellings = (each[name] for each in lookup.values)
+        filled = (fill(text, values) for _, text in places)
+        asked.append(Asked(tuple(filter(None, paths)), (value, *spellings, *filled)))
+    return asked
+
+
+def _texts_in(body: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in a JSON value, with the name of the member that holds it."""
+    if isinstance(body, str):
+        yield name, body
+    elif isinstance(body, dict | list):
+        for inner, each in body.items() if isinstance(body, dict) else ((name, b) for b in body):
+            yield from _texts_in(each, inner)
 
 
 def query(sql: str, values: Mapping[str, str]) -> tuple[str, list[str]]:

@@ -37,10 +37,18 @@ WHERE name = :name;
 -- Reads the :newest open records, or all if that is null. Of those that are due for a probe, it
 -- gives up to :limit that were never probed and as many that were, for each route name. A scan of
 -- all of them chooses at random, so that records which no probe serves cannot hide the others.
+-- A doubt that went to another backend than :upstream is due a little later, so that the proxies
+-- of its own backend get it first. Otherwise a proxy that cannot decide it could take every turn.
 WITH scanned AS MATERIALIZED (
     SELECT r.id, r.route, r.method, r.path, r.probes = 0 AS is_new, r.claimed_at,
         r.reopened_at IS NULL AND (r.probe_at IS NULL OR r.probe_at <= now()) AND {is_doubtful}
-            AS is_due
+            AND (
+                strpos(coalesce(r.origin, ''), '"upstream":"') = 0
+                OR strpos(r.origin, '"upstream":"' || :upstream::text || '"') > 0
+                OR now() - coalesce(r.probe_at, r.claimed_at) >= least(
+                    greatest((now() - r.claimed_at) / 4, interval '2 s'), interval '5 min'
+                )
+            ) AS is_due
     FROM idempotency_records AS r
     WHERE r.completed_at IS NULL
     ORDER BY r.claimed_at DESC
@@ -110,7 +118,8 @@ WITH stretch AS MATERIALIZED (
     SELECT r.id, r.attempt, r.attempts, r.key, r.method, r.path, r.remembered, r.origin, r.owner,
         r.expires_at, r.completed_at,
         r.completed_by IS NOT NULL OR r.doubt_reason IS NOT NULL AS was_in_doubt,
-        r.status BETWEEN 200 AND 299 AND r.route <> ALL (:other_routes) AS is_wanted
+        (r.status BETWEEN 200 AND 299 OR r.status = :redirect::integer)
+            AND r.route <> ALL (:other_routes) AS is_wanted
     FROM idempotency_records AS r
     WHERE r.expires_at > now()
         AND r.expires_at < coalesce(:before, now() + make_interval(secs => :before_s))
