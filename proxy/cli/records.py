@@ -265,7 +265,8 @@ async def settle(
     operator: Operator,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The provider's report, as CSV.")],
     match: Annotated[
-        str, typer.Option(metavar="NAME=COLUMN", help="A remembered value, and its column.")
+        str,
+        typer.Option(metavar="NAME=COLUMN", help="A remembered name, key or attempt; a column."),
     ],
     reason: Reason,
     where: Annotated[

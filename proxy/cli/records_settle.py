@@ -34,7 +34,7 @@ from proxy.templates import is_json
 
 
 class SettleOptions(WithReason):
-    match: tuple[Text, Text]  # a remembered name, and a column
+    match: tuple[Text, Text]  # a remembered name, `key` or `attempt`; and a column
     where: list[tuple[Text, Text]]
     route: Text | None
     release_before: TimeWithZone | None
@@ -139,6 +139,7 @@ async def _make_plan(operator: Operator, file: Path, encoding: str, options: Set
 
     response_with(text or "")  # A bad status or header is refused even if no row matches.
     plan = Plan(await open_records(operator.store, matching), report, matching)
+    await plan.compare_with_completed(operator.store)
     for item in plan.items:
         if item.row:
             item.response = response_with(template.body_for(item.row))

@@ -5,9 +5,9 @@ found by scanning the open records instead. `run_scan` keeps that affordable: ho
 there are, one runs each scan, and the more rows it reads, the longer they all wait for the next.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from math import ceil
 from typing import NamedTuple
@@ -33,6 +33,7 @@ _MAX_PAUSE_S = 300.0  # The longest back-off of a probe.
 _SCAN_RESERVED_S = 5.0  # Arbitrary. If a proxy dies in a scan, another starts it after this.
 # A proxy that finds a scan taken asks less often, so the one that ran it tends to keep it.
 _STANDBY_S = 2.0
+_WALK_ROWS = 10_000  # Arbitrary. A page of this size is read well within a statement's timeout.
 
 
 @dataclass(slots=True)
@@ -179,6 +180,21 @@ class Doubts:
         paid = {row["id"]: self._paid(row) for row in rows if row["is_wanted"]}
         ends = [row["expires_at"] for row in rows if row["is_end"]]
         return list(paid.values()), max(ends, default=None)
+
+    async def completed_without_index(self) -> AsyncIterator[tuple[str, dict[str, str] | None]]:
+        """The route and remembered values of each live record that an earlier release completed.
+
+        No index has their values, so this reads every completed record. The values are None if they
+        cannot be decrypted. On Citus a record may come more than once.
+        """
+        before: datetime | None = datetime.max.replace(tzinfo=UTC)
+        while before:
+            statement = SQL["walk_unindexed"](before=before, limit=_WALK_ROWS)
+            pages = await self._database.fetch_everywhere(*statement, needs_all=True)
+            for page in pages:
+                for record_id, route, remembered in page["records"] or ():
+                    yield route, self._vault.open_remembered(record_id, remembered)
+            before = max((page["end_at"] for page in pages if page["is_full"]), default=None)
 
     async def _start_scan(self, name: str, timeout_s: float | None = None) -> Row:
         statement = SQL["start_scan"](name=name, reserve_s=_SCAN_RESERVED_S)

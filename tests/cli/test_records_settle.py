@@ -102,6 +102,33 @@ async def test_cells_stay_text_in_a_given_body(desk, cli, tmp_path):
     assert answer.body == rb'{"amount": "007", "note": "<Zo\u00eb \", {Type}>", "fee": 1.10}'
 
 
+@pytest.mark.parametrize("is_indexed", [True, False], ids=["this release", "an earlier one"])
+async def test_completed_records_count_as_evidence(desk, cli, tmp_path, monkeypatch, is_indexed):
+    monkeypatch.setattr("proxy.store.doubts._WALK_ROWS", 1)
+    for key, route, remembered in [
+        ("sale", "payments", {"invoice": "A-1"}),
+        ("other-sale", "payments", {"order": "A-2"}),
+        ("earlier-refund", "refunds", {"order": "A-3"}),
+    ]:
+        record = await desk.put(key, route=route, remembered=remembered)
+        await desk.decide("complete", record, status=200)
+    if not is_indexed:
+        await desk.sql("UPDATE idempotency_records SET search_tokens = NULL")
+    for number in (1, 4):
+        await desk.put(f"refund-{number}", route="refunds", remembered={"order": f"A-{number}"})
+
+    async def actions(*rows, match="order=Ref"):
+        (report := tmp_path / "report.csv").write_text("\n".join(["Ref", *rows, ""]))
+        given = ("settle", report, "--match", match, "--reason", "May", *RELEASING, "--json")
+        return [each["action"] for each in json.loads((await cli(*given)).stdout)["doubts"]]
+
+    assert await actions("a-1", "A-4") == ["leave", "complete"]
+    assert await actions("A-2", "B") == ["leave", "leave"]
+    assert await actions("A-3", "B") == ["release", "release"]
+    assert await actions("refund-1", match="key=Ref") == ["complete", "release"]
+    assert await actions("sale", match="key=Ref") == ["leave", "leave"]
+
+
 async def test_what_a_search_lists_is_decided_at_once(desk, cli, monkeypatch):
     monkeypatch.setattr(search, "ROWS_EXAMINED_PER_PAGE", 1)
     for number in range(5):

@@ -23,7 +23,7 @@ async def test_a_proxy_works_with_the_documented_grants(start, backend, database
         held = {table: set(each) for table, each in await sql(database_url, HELD, role)}
         assert held == {table: set(each) for table, each in PRIVILEGES.items()}
 
-        probed = {"path": "/probed", "probe": {"path": "/status/{attempt}"}}
+        probed = {"path": "/probed", "probe": {"path": "/status/{attempt}", "control": False}}
         routes = [{"path": "/payments"}, probed]
         proxy = await start(database={"url": url, "migrate": False}, routes=routes)
         await proxy.pay("paid")

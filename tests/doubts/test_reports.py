@@ -1,6 +1,7 @@
 """What a report, however it was saved or bent, says of each doubt."""
 
 import io
+import re
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 
@@ -51,6 +52,13 @@ def plan(text, *records, **span):
         "Reference,Type\n\n" + CLEAN,
         CLEAN.replace("\n", "\n,,\n\n \n"),
         CLEAN.upper(),
+        *(re.sub(r"[^,\n]+", marked, CLEAN) for marked in (r"`\g<0>", r"'\g<0>", r'="\g<0>"')),
+        CLEAN.replace("A-1,", "Card payments\nA-1,")
+        + "Subtotal,2\nRefunds\nTotal,,80.00\nTotal: 3",
+        CLEAN + "总交易单数,总交易额\n`3,`80.00\n",
+        "RH,2026/03/01,X\nFH,01\nSH,2026/03/01,ACCOUNT\nCH,Reference,Type,Id\nSB,A-1,Settled,p1\n"
+        "SF,EUR,80,0,0,1\nSC,1\nSH,2026/03/01,OTHER\nCH,Reference,Type,Id\nSB,A-2,Refused,p2\n"
+        "SF,EUR,0,1\nSC,1\nRF,2\nRC,2\nFF,2",
         CLEAN.lower(),
         CLEAN.replace("\n", ",,\n"),
         "," + CLEAN.replace("\n", "\n,"),
@@ -69,8 +77,6 @@ def test_a_report_gives_the_same_plan_however_it_was_saved(text):
         ("007", "7,Settled,p\n"),
         ("7", "007,Settled,p\n"),
         ("000", "0,Settled,p\n"),
-        ("007", '="007",Settled,p\n'),
-        ("007", "'007,Settled,p\n"),
         ("1234", '"1,234.00",Settled,p\n'),
         ("12.50", "12.5,Settled,p\n"),
         ("2026.1230", "2026.123,Settled,p\n"),
@@ -84,6 +90,15 @@ def test_a_report_gives_the_same_plan_however_it_was_saved(text):
         ("A-3", "\uff21\uff0d\uff13,Settled,p\n"),
         ("注文", "??,Settled,p\n"),
         ("A-3", "p3,Settled,A-3\n"),
+        *(("48213", f"{cell},Settled,p\n") for cell in ("WC-48213", "wc048213", "48213/2")),
+        ("48213", "B,Settled,order_48213\n"),
+        ("A-3", "B,Settled,shop/A-3-retry\n"),
+        ("SO-2026-000481-invoice", "so-2026-0004,Settled,p\n"),
+        ("SO-2026-000481-invoice", "WC-SO-2026-00048...,Settled,p\n"),
+        ("SO-2026-000481-invoice", "B,Settled,`SO-2026-000481-in\n"),
+        ("A-3", "Total for A-3,80\n"),
+        ("A-3", "A-3,Settled,Declined\n"),
+        ("A-3", "A-3,Settled,`pending\n"),
         ("1234567890123456", "Id,Type,Reference\np3,Settled,1.23457E+15\n"),
         ("注文", "p3,Settled,注文\n"),
         ("A-3", "B,Settled,order:A-3\n"),
@@ -102,17 +117,22 @@ def test_a_bent_or_unclear_row_neither_frees_nor_completes(order, rows):
 
 
 def test_a_report_that_may_be_cut_or_has_no_values_frees_nothing():
-    assert plan("Type,Reference\nSettled,A-3", "A-31", "B") == ["leave", "release"]
+    assert plan("Type,Reference\nSettled,C\nSettled,A-3", "A-31", "B", "C") == [
+        "leave",
+        "release",
+        "complete",
+    ]
     assert plan("Reference,Type\n", "A") == plan("Reference,Type\n,Settled\n", "A") == ["leave"]
 
 
 def test_a_part_of_another_value_or_of_a_time_is_no_mention():
     rows = "A-31,Settled,12:17:00\nINV/8,Settled,7\n"
-    assert plan(CLEAN + rows, "A-3", "17", "INV/7") == ["release"] * 3
+    assert plan(CLEAN + rows, "A-3", "17", "INV/7", "A-1") == ["release"] * 3 + ["complete"]
 
 
 def test_only_a_lone_readable_doubt_is_settled():
     assert plan(CLEAN, "A-1", "a-1", "B", "B") == ["leave"] * 4
+    assert plan(CLEAN, "A-1", "'A-1") == ["leave"] * 2
     assert plan(CLEAN, "A-1", doubt("A-1", state=State.IN_FLIGHT)) == ["leave"]
     assert plan(CLEAN + "7,Settled,p\n", "7", "007") == ["leave"] * 2
     assert plan(CLEAN + "A-1,Refused,p0\n", "A-1") == ["complete"]
@@ -124,8 +144,12 @@ def test_only_a_lone_readable_doubt_is_settled():
 
 def test_only_a_deadline_within_the_span_is_released():
     doubts = [doubt(f"B{n}", deadline_at=NOON + n * HOUR) for n in (-2, 0, 2)]
-    assert plan(CLEAN, *doubts) == ["release", "release", "leave"]
-    assert plan(CLEAN, *doubts, release_after=NOON - HOUR) == ["leave", "release", "leave"]
+    assert plan(CLEAN, "A-1", *doubts)[1:] == ["release", "release", "leave"]
+    assert plan(CLEAN, "A-1", *doubts, release_after=NOON - HOUR)[1:] == [
+        "leave",
+        "release",
+        "leave",
+    ]
     assert plan(CLEAN, *doubts, release_before=None) == ["leave"] * 3
 
 
@@ -143,3 +167,37 @@ def test_only_a_deadline_within_the_span_is_released():
 def test_what_cannot_be_read_is_refused_with_its_cause(text, cause):
     with pytest.raises(BadReport, match=cause):
         plan(text, "A-1")
+
+
+def test_a_marked_cell_keeps_its_leading_zeros():
+    assert plan(CLEAN + '="007",Settled,p\n\'008,Settled,p\n', "007", "008") == ["complete"] * 2
+
+
+def test_dates_amounts_and_short_starts_are_no_mention():
+    rows = "SO-2026-000,Settled,2026-03-12T10:15:00+01:00\nB,Settled,15.50\nWC-482130,Settled,p\n"
+    orders = ("12", "15", "48213", "SO-2026-000481")
+    assert plan(CLEAN + rows, "A-1", *orders)[1:] == ["release"] * 4
+
+
+def test_a_report_that_lists_no_record_frees_nothing():
+    assert plan(CLEAN, "B") == plan(CLEAN, "B", doubt("A-1", state=State.IN_FLIGHT)) == ["leave"]
+    assert plan(CLEAN, "B", "A-2") == ["release", "leave"]  # A row counts whatever --where says.
+
+
+def test_a_row_that_failed_completes_only_if_where_names_its_column():
+    text = "Reference,Status,Name\nA,Paid,Error Ltd\nB,CaptureFailed,x\nC,Pending,x\n"
+
+    def actions(where):
+        report = Report(io.StringIO(text), ["Reference"])
+        made = Plan([*map(doubt, "ABC")], report, MatchOptions("order", "Reference", where))
+        return [each.action for each in made.items]
+
+    assert actions({}) == ["complete", "leave", "leave"]
+    assert actions({"status": ["Paid", "Pending"]}) == ["complete", "leave", "complete"]
+
+
+def test_only_a_first_attempt_is_released_by_its_id():
+    records = [doubt("", attempt=f"id-{n}", attempts=count) for n, count in enumerate((2, 1, 2))]
+    report = Report(io.StringIO("Attempt\nID-0\n"), ["Attempt"])
+    made = Plan(records, report, MatchOptions("attempt", "Attempt", {}, NOON + HOUR))
+    assert [each.action for each in made.items] == ["complete", "release", "leave"]

@@ -12,7 +12,7 @@ from tests.rig import citus as rig_citus
 from tests.store.bouncer import bouncer
 from tests.store.support import Store
 
-PROBED = {"probe": {"path": "/status/{key}"}}
+PROBED = {"probe": {"path": "/status/{key}", "control": False}}
 COPY_A_DOUBT = """
 INSERT INTO idempotency_records (
     id, key, attempt, state, route, method, path, terms, fingerprint, origin,
@@ -88,7 +88,7 @@ async def test_a_large_backlog_is_counted_once_and_does_not_delay_a_new_doubt(
         await sql(database_url, "UPDATE idempotency_scans SET due_at = now()")
         assert (await second.doubts.count())[0] == 24_999
 
-    backend.on("/status/new", answer(200, {}))
+    backend.on("/status/new", answer(200, {"id": 1}))
     backend.on("/status", answer(500))
     await proxy.reconfigure(defaults=PROBED)
     await eventually(lambda: sql(database_url, "SELECT FROM idempotency_probe_queue LIMIT 1"))
@@ -101,11 +101,11 @@ async def test_every_proxy_works_on_a_backlog_and_each_doubt_is_probed_once(
     start, backend, database_url
 ):
     def probing(name):
-        return {"probe": {"path": f"/status/{name}/{{key}}", "rate": 50}}
+        return {"probe": {"path": f"/status/{name}/{{key}}", "rate": 50, "control": False}}
 
     proxies = await asyncio.gather(*(start() for _ in range(3)))
     await open_doubts(proxies[0], backend, database_url, 5000)
-    backend.on("/status", answer(200, {}))
+    backend.on("/status", answer(200, {"id": 1}))
     await asyncio.gather(*(p.reconfigure(defaults=probing(n)) for n, p in enumerate(proxies)))
 
     def asked():
@@ -129,7 +129,7 @@ async def test_scans_reach_every_shard_of_citus(start, backend):
         oldest = "probe_at = NULL, claimed_at = now() - interval '1 day' WHERE key LIKE 'old-1_'"
         await sql(citus.url, f"UPDATE idempotency_records SET {oldest}")
 
-        backend.on("/status", answer(200, {}))
+        backend.on("/status", answer(200, {"id": 1}))
         backend.on("/hooks", answer(200))
         notify = [{"url": f"{backend.url}/hooks", "secret": secret, "events": "doubt.settled"}]
         await proxy.reconfigure(defaults=PROBED, notify=notify)

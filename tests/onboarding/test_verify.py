@@ -74,7 +74,7 @@ async def test_it_counts_what_the_ledger_has_and_touches_nothing_else(files, bac
 
     backend.on("/status", status)
     arguments = files(
-        {"mode": "shadow", "format": "uuid4", "probe": {"path": "/status/{key}"}},
+        {"mode": "shadow", "probe": {"path": "/status/{key}"}},
         listen=f"127.0.0.1:{backend.port}",
         database={"url": "${NOT_SET}"},
         notify=[{"url": f"{backend.url}/events", "secret": "whsec_" + "A" * 32}],
@@ -92,13 +92,15 @@ async def test_it_counts_what_the_ledger_has_and_touches_nothing_else(files, bac
         ("at_once", 8, True),
         ("lost_answer", 1, False),
         ("at_once", 1, False),
+        ("plain_key", 1, False),
         ("new_credential", 1, False),
+        ("new_credential_plain_key", 1, False),
         ("probe", 1, False),
         ("probe_unpaid", 0, False),
     ]
-    assert report["cases"][5]["replies"][-1] == "200 replayed"
+    assert report["cases"][7]["replies"][-1] == "200 replayed"
     charges = Counter(each.header("Idempotency-Key") for each in backend.received())
-    assert list(charges.values()) == [2, 8, 1, 1, 1, 1]
+    assert list(charges.values()) == [2, 8, 1, 1, 1, 1, 1, 1]
     assert {each.header("Host") for each in backend.ledger} == {f"127.0.0.1:{backend.port}"}
     assert "Bearer" not in result.stdout + result.stderr
     assert leftovers(folder) == []

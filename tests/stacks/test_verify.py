@@ -25,7 +25,7 @@ def verify(ledger, tmp_path):
         cases = json.loads(result.stdout)["cases"]
         orders = Counter(each["order"] for each in ledger.entries() if order in each["order"])
         assert list(orders.values()) == [case["stored"] for case in cases]
-        assert list(orders.values()) == [2, 8, 1, 1, 1] + [1] * bool(other_credential)
+        assert list(orders.values()) == [2, 8, 1, 1, 1, 1] + [1, 1] * bool(other_credential)
         return {case["name"]: case["replies"][-1] for case in cases if case["through"] == "rules"}
 
     return verify

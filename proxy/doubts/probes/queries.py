@@ -85,7 +85,9 @@ def lookup_for(rule: Rule, probe: Probe, subject: ProbedRecord, upstream: str = 
     # A record of release 1 has no origin, and keeps that spelling among its remembered values.
     sent = origin.spellings if origin else (subject.remembered.get("key", subject.key),)
     keys = list(dict.fromkeys([*sent, subject.key])) if "key" in names.all else [subject.key]
-    each_way = tuple({**values, "key": key} for key in keys if key)
+    each_way = (
+        tuple({**values, "key": key} for key in keys if key) if "key" in values else (values,)
+    )
 
     caveat = None
     if "" in keys:

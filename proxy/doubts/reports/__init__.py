@@ -1,9 +1,9 @@
 """Settling many doubts at once from a payment provider's report (`records settle`).
 
 A report is a CSV file that lists payments. One of its columns holds a value that the proxy also
-remembered from each request, such as an order number. A doubt whose value is in exactly one row was
-paid, and is completed. A doubt whose value is nowhere in the report was not paid, and may be
-released. Everything else is left to a person.
+has for each request: an order number that it remembered, the key, or the attempt. A doubt whose
+value is in exactly one row was paid, and is completed. A doubt whose value is nowhere in the report
+was not paid, and may be released. Everything else is left to a person.
 
 Releasing is the dangerous half, since a retry then charges again, and reports have often been
 through a spreadsheet that rewrote some of their values. So csv_file.py reads the file and notices

@@ -23,6 +23,17 @@ _END = "\0"
 _PADDING = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
 # Excel accepts a first line such as `sep=;`, and some providers write one.
 _SEPARATOR_LINE = re.compile(r'\ufeff?"?sep=(.)"?[,;\t| ]*\s*', re.IGNORECASE)
+# Providers mark a cell as text, so that a spreadsheet keeps its digits as they are.
+_TEXT_MARKER = re.compile(r"""[`'](.*)|="(.*)\"""", re.DOTALL)
+
+# In PayPal's reports the first cell gives the row's type: CH for the header and SB for data. These
+# are the headers, footers and counts of the report, the file and each section.
+_PAYPAL_HEADER, _PAYPAL_SUMMARIES = "ch", ("rh", "fh", "sh", "sf", "sc", "rf", "rc", "ff")
+_TOTAL = re.compile(r"(grand |sub[ -]?)?totals?:?")
+_SUMMARY_LABEL = re.compile(
+    r"^#|\b((sub)?totals?|sum|summary|count|section|balance|end of)\b|[总合]"
+)
+_DIGIT = re.compile(r"\d")
 
 
 class BadReport(Exception):
@@ -33,6 +44,7 @@ class ReportRow(NamedTuple):
     line: int
     cells: list[str]  # not trimmed yet, since most are never looked at
     is_ragged: bool  # It has too few or too many cells, so any of them may be in the wrong column.
+    is_summary: bool = False  # It is a section's heading or a total, and no payment.
 
 
 class _Header(NamedTuple):
@@ -45,6 +57,12 @@ def trimmed(cell: str) -> str:
     return cell.strip() if cell.isascii() else _PADDING.sub("", cell)
 
 
+def cell_value(cell: str) -> str:
+    """A cell without its padding, and without a marker that makes it text."""
+    marked = _TEXT_MARKER.fullmatch(text := trimmed(cell))
+    return trimmed(marked[1] or marked[2] or "") if marked else text
+
+
 def folded(cell: str) -> str:
     """The form in which cells are compared, without letter case or padding."""
     if cell.isascii():
@@ -53,7 +71,7 @@ def folded(cell: str) -> str:
 
 
 def _heading(cell: str) -> str:
-    return " ".join(folded(cell).split())
+    return " ".join(folded(cell_value(cell)).split())
 
 
 class Report:
@@ -69,7 +87,7 @@ class Report:
         head = [line.removeprefix("\ufeff") for line in head]
         self._header = header = _find_header(head, needed, separator or SEPARATORS)
         self.title = "".join(head[: header.lines - 1])
-        self.columns = [trimmed(cell) for cell in header.cells]
+        self.columns = [cell_value(cell) for cell in header.cells]
         self.ends_in_mid_line = False
         self._lines = chain(head[header.lines :], rest)
 
@@ -86,9 +104,9 @@ class Report:
         """The cells by column. A column with no name, or a repeated name, gets its number too."""
         members: dict[str, str] = {}
         for number, (name, cell) in enumerate(zip(self.columns, row.cells, strict=False), 1):
-            if name or trimmed(cell):
+            if name or cell_value(cell):
                 is_own = name and name not in members
-                members[name if is_own else f"{name or 'column'} ({number})"] = trimmed(cell)
+                members[name if is_own else f"{name or 'column'} ({number})"] = cell_value(cell)
         return members
 
     def rows(self) -> Iterator[ReportRow]:
@@ -97,16 +115,21 @@ class Report:
         headings = [_heading(each) for each in self.columns]
         named = [index for index, each in enumerate(headings) if each]
         first, least, most = named[0], named[-1] + 1, len(headings)
-        line = self._header.lines + 1
+        line, labels = self._header.lines + 1, 0
         try:
             for cells in reader:
                 if cells == [_END]:
                     return
                 if cells and cells[-1].endswith(_END):
                     break
-                if trimmed("".join(cells)):
-                    if len(cells) < least or (len(cells) > most and "".join(cells[most:]).strip()):
-                        yield ReportRow(line, cells, True)
+                if any(map(cell_value, cells)):
+                    is_ragged = len(cells) < least or any(map(cell_value, cells[most:]))
+                    # The figures of a summary may stand in the row below their labels.
+                    is_figures = is_ragged and len(cells) == labels > 1
+                    is_summary = is_figures or self._is_summary(cells, is_ragged=is_ragged)
+                    labels = len(cells) if is_summary and not _DIGIT.search("".join(cells)) else 0
+                    if is_ragged or is_summary:
+                        yield ReportRow(line, cells, is_ragged, is_summary)
                     elif _heading(cells[first]) != headings[first] or any(
                         _heading(cells[index]) != headings[index] for index in named
                     ):
@@ -116,11 +139,23 @@ class Report:
             raise BadReport(f"line {line}: {error}. Is a quote never closed?") from None
         raise BadReport(f"line {line}: a quote is never closed. Is the file cut short?")
 
+    def _is_summary(self, cells: list[str], *, is_ragged: bool) -> bool:
+        label = folded(next(filter(None, map(cell_value, cells))))
+        if label in _PAYPAL_SUMMARIES and folded(self.columns[0]) == _PAYPAL_HEADER:
+            return True
+        if not is_ragged:
+            return bool(_TOTAL.fullmatch(label)) and not all(map(cell_value, cells))
+        if len(cells) < len(self.columns) and _SUMMARY_LABEL.search(label):
+            return True
+        # A section's heading is words on a line of their own, and not what is left of a row.
+        is_words = " " in label or not _DIGIT.search(label)
+        is_whole = not self.ends_in_mid_line and set(label).isdisjoint(SEPARATORS)
+        return len(cells) == 1 and is_words and is_whole
+
     def _ended_lines(self) -> Iterator[str]:
-        line = "\n"
         for line in self._lines:
+            self.ends_in_mid_line = not line.endswith(("\n", "\r"))
             yield line
-        self.ends_in_mid_line = not line.endswith(("\n", "\r"))
         yield _END
 
 

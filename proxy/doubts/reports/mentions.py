@@ -1,14 +1,18 @@
 """Whether a value appears anywhere in a report, even after a spreadsheet has changed its spelling.
 
 Spreadsheets drop leading zeros, round long numbers and write them as 1.2E+15, and a wrong encoding
-garbles letters. If a value is not found, its key is released and a retry charges again. So this
-search errs in one direction only: it may find a value that is not really there.
+garbles letters. Providers add a prefix to a value, or cut it short. If a value is not found, its
+key is released and a retry charges again. So this search errs in one direction only: it may find a
+value that is not really there.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from string import ascii_lowercase
 from unicodedata import normalize
+
+from proxy.doubts.reports.csv_file import cell_value, folded
 
 _BETWEEN_WORDS = b"\t\n\r,;|\"'=()[]#"
 _TO_WORDS = bytes.maketrans(_BETWEEN_WORDS, b" " * len(_BETWEEN_WORDS))
@@ -19,6 +23,11 @@ _EMPTY_DECIMALS = re.compile(r"([.,]\d*?)0+$")
 _EXPONENT = re.compile(rb"e\+(\d\d)\b")
 _SPREADSHEET_DIGITS = 15  # Excel keeps this many significant digits of a number.
 _SHOWN_DIGITS = 11  # Excel writes a longer number with an exponent.
+_SHORTEST_START = 12  # A cell that is this much of a value's start may be that value, cut short.
+_WORD = re.compile(r"[^\W_]+")
+_DATE_TIME_OR_AMOUNT = re.compile(
+    r"\b(\d{4}[-/]\d\d[-/]\d\dt?|\d\d?[/.]\d\d?[/.]\d{4}\b)|\d\d?:\d\d[\d:.+-]*|^-?[\d,.]*[.,]\d\d$"
+)
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _OVERWRITTEN = re.compile(
@@ -45,8 +54,15 @@ class Mentions:
         self._by_bare_form: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_rarest_word: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_exponent: defaultdict[bytes, list[str]] = defaultdict(list)
+        self._by_start: defaultdict[str, list[str]] = defaultdict(list)
+        self._by_rarest_part: defaultdict[str, list[str]] = defaultdict(list)
         counts = Counter(word for words in self._words.values() for word in words)
+        part_counts = Counter(part for value in self._words for part in _parts(value))
         for value, words in self._words.items():
+            if len(value) > _SHORTEST_START:
+                self._by_start[folded(value)[:_SHORTEST_START]].append(value)
+            if parts := _parts(value):
+                self._by_rarest_part[min(parts, key=part_counts.__getitem__)].append(value)
             for form in {*_bare_forms(value), *_as_numbers(value)}:
                 self._by_bare_form[form].append(value)
             if value.isdecimal() and len(digits := value.lstrip("0")) > _SHOWN_DIGITS:
@@ -57,8 +73,22 @@ class Mentions:
 
     def note_cell(self, cell: str) -> None:
         """A cell of the values' own column, where even punctuation does not count."""
-        for form in _bare_forms(cell):
+        for form in _bare_forms(cell) | _bare_forms(
+            cell.lstrip(ascii_lowercase) or cell
+        ):  # WC48213
             self.seen.update(self._by_bare_form.pop(form, ()))
+        self._note_parts(cell)
+        for word in _WORD.finditer(cell) if self._by_start else ():  # after a prefix
+            self._note_start(cell[word.start() :])
+
+    def note_row(self, cells: Sequence[str]) -> None:
+        self.note_text(text := " ".join(cells))
+        if not self._by_rarest_part.keys().isdisjoint(_parts(text)):
+            for cell in cells:
+                self._note_parts(_DATE_TIME_OR_AMOUNT.sub(" ", folded(cell_value(cell))))
+        for cell in cells if self._by_start else ():
+            if len(cell) >= _SHORTEST_START:
+                self._note_start(folded(cell_value(cell)))
 
     def note_text(self, text: str) -> None:
         """A whole row, since a value may have slipped into another column, or into a remark."""
@@ -70,6 +100,22 @@ class Mentions:
         for word in self._by_rarest_word.keys() & words:
             values = self._by_rarest_word[word]
             self.seen.update(each for each in values if self._words[each].issubset(words))
+
+    def _note_parts(self, cell: str) -> None:
+        """Finds a value that stands between any punctuation, as 48213 does in WC-48213."""
+        parts = _parts(cell)
+        for part in self._by_rarest_part.keys() & parts:
+            text, values = f" {' '.join(parts)} ", self._by_rarest_part[part]
+            self.seen.update(each for each in values if f" {' '.join(_parts(each))} " in text)
+
+    def _note_start(self, cell: str) -> None:
+        start = cell.rstrip(".…")
+        values = self._by_start.get(cell[:_SHORTEST_START], ())
+        self.seen.update(each for each in values if folded(each).startswith(start))
+
+
+def _parts(text: str) -> list[str]:
+    return [each.lstrip("0") for each in _WORD.findall(folded(text))]
 
 
 def _ascii(text: str) -> bytes:

@@ -133,3 +133,16 @@ FROM (
     UNION ALL
     (SELECT *, true FROM stretch ORDER BY expires_at DESC OFFSET :limit - 1 LIMIT 1)
 ) AS chosen;
+
+-- name: walk_unindexed
+-- Reads one page of the expiry index, for the records whose remembered values have no search tokens.
+SELECT count(*) >= :limit::bigint AS is_full, min(expires_at) AS end_at,
+    array_agg(ROW(id, route, remembered)) FILTER (WHERE is_wanted) AS records
+FROM (
+    SELECT r.id, r.route, r.remembered, r.expires_at,
+        r.state = 'completed' AND r.remembered IS NOT NULL AND r.search_tokens IS NULL AS is_wanted
+    FROM idempotency_records AS r
+    WHERE r.expires_at > now() AND r.expires_at < :before
+    ORDER BY r.expires_at DESC
+    FETCH FIRST (:limit::bigint) ROWS WITH TIES
+) AS page;
