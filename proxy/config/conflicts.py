@@ -7,6 +7,7 @@ from typing import Any
 from proxy.config.errors import Diagnostic
 from proxy.config.layers import FALLBACK_NAME, LayeredRule, RuleSet
 from proxy.fields.scalars import Text, did_you_mean, one_of
+from proxy.rules.probe import ITEM
 from proxy.rules.routing import PatternIndex
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import WHOLE_PATH, Selector
@@ -144,6 +145,11 @@ def _placeholder_errors(stack: LayeredRule, rule: Rule) -> list[str]:
             "expected {key}, {attempt} or a remembered {name} in its path, headers, body or sql, "
             "or one answer would settle every payment"
         )
+    errors += [
+        f"its answer has {{{name}}}, but expected {one_of(['{item.NAME}', *choices])}"
+        for name in (names_in([probe.answer.headers, probe.answer.body]) if probe.answer else ())
+        if name not in (ITEM, *known)
+    ]
     return errors
 
 

@@ -181,6 +181,7 @@ def test_each_preset_loads_with_no_warning(loaded, name):
         ("errors: {key_missing: {headers: {A: 1, a: 2}}}", "each header once"),
         ("probe: {path: /latest}", "would settle every payment"),
         ("probe: {path: '/find/{id}'}", "add it to remember"),
+        ("probe: {path: '/{key}', answer: {body: ['{item}', '{id}']}}", "its answer has {id}"),
         ("probe: {path: '/find/{key}/{a b}'}", "no space"),
         ("probe: {path: '/find/{{key}}'}", "braces only around a name"),
         ("probe: {path: '//elsewhere/{key}'}", "a single /"),
