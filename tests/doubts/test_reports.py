@@ -185,7 +185,7 @@ def test_a_report_that_lists_no_record_frees_nothing():
 
 
 def test_a_row_that_failed_completes_only_if_where_names_its_column():
-    text = "Reference,Status,Name\nA,Paid,Error Ltd\nB,CaptureFailed,x\nC,Pending,x\n"
+    text = "Reference,Status,Name\nA,Payment Received,Error Ltd\nB,CaptureFailed,x\nC,Pending,x\n"
 
     def actions(where):
         report = Report(io.StringIO(text), ["Reference"])
@@ -193,7 +193,7 @@ def test_a_row_that_failed_completes_only_if_where_names_its_column():
         return [each.action for each in made.items]
 
     assert actions({}) == ["complete", "leave", "leave"]
-    assert actions({"status": ["Paid", "Pending"]}) == ["complete", "leave", "complete"]
+    assert actions({"status": ["Payment Received", "Pending"]}) == ["complete", "leave", "complete"]
 
 
 def test_only_a_first_attempt_is_released_by_its_id():

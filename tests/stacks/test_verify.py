@@ -13,7 +13,7 @@ from tests.stacks.clients import Bearer, Shopper, new_order
 def verify(ledger, tmp_path):
     """In the sample, ORDER is new for each payment. Gives each guarded case's last reply."""
 
-    async def verify(backend, recipe, sample, other_credential=None):
+    async def verify(backend, recipe, sample, other_credential=None, *, takes_any_key=True):
         order, rules = new_order(), {"upstream": {"url": backend.url}, **recipe}
         (config := tmp_path / "proxy.yaml").write_text(json.dumps(rules))
         (request := tmp_path / "pay.http").write_text(sample.replace("ORDER", order + "-{{key}}"))
@@ -24,8 +24,10 @@ def verify(ledger, tmp_path):
 
         cases = json.loads(result.stdout)["cases"]
         orders = Counter(each["order"] for each in ledger.entries() if order in each["order"])
-        assert list(orders.values()) == [case["stored"] for case in cases]
-        assert list(orders.values()) == [2, 8, 1, 1, 1, 1] + [1, 1] * bool(other_credential)
+        stored = [case["stored"] for case in cases]
+        assert list(orders.values()) == [count for count in stored if count]
+        with_credential = [1] * (1 + takes_any_key) if other_credential else []
+        assert stored == [2, 8, 1, 1, int(takes_any_key), *with_credential, 1]
         return {case["name"]: case["replies"][-1] for case in cases if case["through"] == "rules"}
 
     return verify
@@ -41,7 +43,8 @@ async def test_a_django_form_under_gunicorn(stage, verify):
         f"csrfmiddlewaretoken={csrf}\n&idempotency_key={{{{key}}}}\n&order=ORDER\n&amount=5\n"
     )
     new_session = f"Cookie: csrftoken={csrf}; sessionid={again.session.cookies['sessionid']}"
-    replies = await verify(shop, await stage.recipe("Forms"), sample, new_session)
+    recipe = await stage.recipe("Forms")  # The form itself refuses a key that is no UUID.
+    replies = await verify(shop, recipe, sample, new_session, takes_any_key=False)
     assert replies["lost_answer"] == "302 replayed"
     assert replies["new_credential"] == "409 caller_changed"
 

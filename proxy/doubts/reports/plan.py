@@ -297,8 +297,10 @@ def _failure_in(report: Report, row: ReportRow, ignored: set[int]) -> str | None
     """A status may be a phrase. Other columns count only as a whole, since they hold names too."""
     for index, (column, cell) in enumerate(zip(report.columns, row.cells, strict=False)):
         text = cell_value(cell)
-        words = [text, *_WORD.findall(text)] if _STATUS_COLUMN.search(column) else [text]
-        if index not in ignored and {"failed", "pending"} & set(map(meaning_of_word, words)):
+        words = _WORD.findall(text) if _STATUS_COLUMN.search(column) else []
+        # Other words for pending mean something else in a phrase, as in "Payment Received".
+        in_phrase = any(meaning_of_word(w) == "failed" or w.lower() == "pending" for w in words)
+        if index not in ignored and (in_phrase or meaning_of_word(text) in ("failed", "pending")):
             return f"it has {text[:40]!r} under {column!r}"
     return None
 
