@@ -11,7 +11,7 @@ from proxy.core.transitions import Event, State
 from proxy.store import statements
 from proxy.store.clock import MAX_MARGINS, Offset, StepHistory
 from tests.rig import Cluster, Gate, eventually, sql
-from tests.store.support import Store, new_claim, patiently
+from tests.store.support import Store, new_claim, patiently, unpaused
 
 HOUR = 3600
 
@@ -122,6 +122,7 @@ async def test_a_failover_to_a_server_with_another_clock(cluster):
         await cluster.crash()
         await standby.promote()
         await patiently(lambda: store.records.read(new_claim("any").id))
+        await unpaused(store)
         await assert_untouched(store, "before")
         await notice(store)
         await assert_untouched(store, "before")

@@ -23,6 +23,7 @@ from tests.store.support import (
     patiently,
     states,
     success,
+    unpaused,
     waiting_for,
 )
 
@@ -88,6 +89,7 @@ async def test_a_lost_standby_and_a_new_password():
         async with Store(url) as store, Store(url, timeout_s=0.5) as hasty:
             await sql(url, "ALTER SYSTEM SET synchronous_standby_names = 'absent'")
             await cluster.restart()
+            await unpaused(store, hasty)
             for _ in range(4):
                 assert not await hasty.health.is_writable()
             assert len(await waiting_for(url, "SyncRep")) == 1
