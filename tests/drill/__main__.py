@@ -27,6 +27,7 @@ def parse():
     add("--citus", action="store_true", help="on a Citus cluster, with its own faults")
     add("--lossy", action="store_true", help="only failovers and restores that lose commits")
     add("--no-uuids", action="store_true", help="every key is like order-17, not one in five")
+    add("--one-scheme", action="store_true", help="all start with one key scheme, which is faster")
     add("--release-2", action="store_true", help="a control: every proxy is release 2, and stays")
     add("--keep-logs", action="store_true", help="also when there is no violation")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -43,6 +44,7 @@ def parse():
         parser.error("--lossy runs on plain Postgres: leave out --citus")
     if options.citus and not citus.is_installed():
         parser.error(citus.MISSING)
+    options.one_scheme |= options.release_2  # which cannot change a key scheme in one step
     options.probes = not (options.no_probes or options.unprotected)
     options.has_bad_probe = options.wrong_probe or options.unfiltered_probe
     options.settles = options.probes and not options.has_bad_probe

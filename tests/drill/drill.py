@@ -12,10 +12,12 @@ from tests.drill.stage import RELEASE_2, set_up
 from tests.drill.timing import PATIENCE_S
 
 _MAX_OPEN_PAYMENTS = 1000  # so that an outage slows the callers down, as it would a shop
+_MAX_OPEN_IF_LOSSY = 400  # or retries during the many pauses would cost more than the payments
 _HARMLESS_LAG_S = 0.005
 _ASKING_AGAIN_AT_ONCE = 200
 _PROGRESS_EVERY_S = 5
 _LOAD_AFTER_A_LAG_S = 1.0
+_LOSSY_ERRORS = ("the database lost commits", "commits are not durable: Postgres runs with fsync")
 
 
 @dataclass
@@ -66,7 +68,7 @@ class Drill:
             self.faults = faults.plan(options.faults, options.seed, kinds)
         self.complaints = []
         self.phase = "paying"
-        self._room = asyncio.Semaphore(_MAX_OPEN_PAYMENTS)
+        self._room = asyncio.Semaphore(_MAX_OPEN_IF_LOSSY if options.lossy else _MAX_OPEN_PAYMENTS)
         self._began = time.monotonic()
 
     async def run(self):
@@ -78,7 +80,7 @@ class Drill:
             await self._wait_for_calm()
             if not self.options.unprotected:  # there, it would only charge everyone again
                 await self._ask_again()
-                if not self.options.lossy:  # where queued events are lost with the other commits
+                if not self.options.lossy:  # which sends none
                     await self._wait_for_events()
         finally:
             progress.cancel()
@@ -240,7 +242,7 @@ class Drill:
         """A reload or a control may meet a cut link. What else a fault explains is a warning."""
         if self.options.has_bad_probe and "failed its control" in error["event"]:
             return True
-        if self.options.lossy and error["event"] == "the database lost commits":
+        if self.options.lossy and error["event"].startswith(_LOSSY_ERRORS):
             return True
         return any(text in error.get("cause", "") for text in ("trying again", "not be asked"))
 

@@ -59,7 +59,8 @@ def _figures(result, options):
         if not options.citus:
             yield "ever in doubt", share(len(doubts.open | doubts.ended.keys()))
         yield "left in doubt", share(len(doubts.open))
-        yield "doubts announced", result.announced
+        if not options.lossy:
+            yield "doubts announced", result.announced
     if options.probes:
         yield "completed by a probe", doubts.audited["complete"]
         yield "freed by a probe", doubts.audited["release"]

@@ -207,7 +207,8 @@ async def set_up(options):
             cluster = Citus(workers=_CITUS_WORKERS, distributed=False, **_POSTGRES)
             postgres = Shards(await enter(cluster), options.seed)
         elif options.lossy:
-            postgres = LossyPostgres(await enter(Cluster(**_POSTGRES)), enter)
+            # No server here survives a crash, and syncing each new copy would take most of a fault.
+            postgres = LossyPostgres(await enter(Cluster(**_POSTGRES, fsync="off")), enter)
         else:
             postgres = Postgres(await enter(Cluster(steppable_clock=True, **_POSTGRES)))
             await postgres.add_standby()
@@ -217,8 +218,7 @@ async def set_up(options):
             to_database = await enter(Link.to_database(postgres.url))
             to_bank = await enter(Link(("127.0.0.1", bank.port)))
             # The last one starts with an edited file, so that the proxies disagree from the outset.
-            # Release 2 cannot change a key scheme in one step.
-            scheme = int(number == PROXIES - 1 and not options.release_2)
+            scheme = int(number == PROXIES - 1 and not options.one_scheme)
             command = (number == RELEASE_2 or options.release_2) and options.release_2_command
             fields = _configuration(options, shop, KEY_SCHEMES[scheme], is_release_2=bool(command))
             if number == _WAITING:
@@ -261,10 +261,11 @@ def _configuration(options, shop, scheme, *, is_release_2):
         route |= {"doubt_statuses": ["server_errors"], "unique_keys": "uuids"}
         if options.probes:
             route["probe"]["control"] = True
+    notify = [{"url": f"http://127.0.0.1:{shop.port}/events", "secret": SECRET}]
     return {
         "workers": options.workers,
         "limits": {"in_flight": 256},  # so that a burst is shed
-        "notify": [{"url": f"http://127.0.0.1:{shop.port}/events", "secret": SECRET}],
+        "notify": None if options.lossy else notify,  # queued events are lost with other commits
         "database": {
             "lease": _duration(timing.LEASE_S),
             "timeout": _duration(timing.DATABASE_TIMEOUT_S),
