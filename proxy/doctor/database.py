@@ -16,10 +16,11 @@ from proxy.config import Settings
 from proxy.core.records import NEVER_S
 from proxy.doctor.findings import Finding, counted, error, listed, note, ok, warning
 from proxy.errors import SetupError
+from proxy.rules.remembered import upstream_mark
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable, schema
 from proxy.store.history import Loss
-from proxy.store.inspection import Census, KeyUse, Role, ServerFacts
+from proxy.store.inspection import PRIVILEGES, Census, KeyUse, Role, ServerFacts
 from proxy.store.route_tables import describe_refusal, describe_until
 from proxy.store.vault import key_id
 
@@ -79,6 +80,14 @@ async def _check_connected(
     )
     if settings.database.url:  # the embedded cluster's one role is the proxy's own
         yield _privileges(role, missing)
+    if strangers := await store.inspection.other_grantees():
+        yield warning(
+            "other-grants",
+            f"Other roles have grants on the proxy's tables: {listed(strangers)}. They may be able "
+            "to read stored responses, or to free keys.",
+            f"Unless they are meant to, run: REVOKE ALL ON {', '.join(PRIVILEGES)} "
+            f"FROM {', '.join(strangers)};",
+        )
     if any("SELECT" in grant for grant in missing):
         yield note(
             "unchecked",
@@ -94,6 +103,14 @@ async def _check_connected(
             yield finding
         for loss in await store.history.losses():
             yield _loss(loss)
+        marks = await store.inspection.upstream_marks() | {upstream_mark(settings.upstream.url)}
+        if len(marks) > 1:
+            yield warning(
+                "several-upstreams",
+                "Live records here were made for another upstream.url. If that is another service, "
+                "a key that was used for one is taken for the other too.",
+                "Give each service a database or a schema of its own.",
+            )
     if applied:
         census = await store.inspection.census(scan_s)
         for finding in _encryption(census, settings.encryption.keys):
@@ -104,6 +121,8 @@ _OLDEST_MAJOR = 13  # The first version that has gen_random_uuid().
 
 
 def _durability(server: ServerFacts) -> Iterator[Finding]:
+    if server.is_neon:
+        server = server._replace(fsync=True, full_page_writes=True)
     yield from list(_crash_safety(server)) or [
         ok("durability", "Commits reach the disk: the proxy sets synchronous_commit for its own.")
     ]
@@ -148,6 +167,8 @@ def _crash_safety(server: ServerFacts) -> Iterator[Finding]:
 
 def _failover(server: ServerFacts) -> Finding:
     standbys = server.standbys
+    if server.is_neon:
+        return ok("replication", "Neon keeps each commit on a quorum of its storage servers.")
     if not server.standby_names and not standbys:
         return note(
             "replication",

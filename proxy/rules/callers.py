@@ -14,7 +14,6 @@ log can say which header differed, and so that the lists below can change.
 """
 
 import base64
-import ipaddress
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -26,7 +25,7 @@ from urllib.parse import quote, unquote
 from multidict import MultiMapping
 
 from proxy.rules.keys import KeyScheme
-from proxy.rules.selectors import cookies_in
+from proxy.rules.selectors import cookies_in, host_name
 
 
 class Level(IntEnum):
@@ -144,7 +143,7 @@ def _digests(
     scheme: KeyScheme, level: Level, headers: MultiMapping[str], salt: bytes
 ) -> dict[str, str]:
     values: dict[str, list[str]] = defaultdict(list)
-    if level is not Level.CALLER_HEADERS and (host := _host_name(headers.get("Host", ""))):
+    if level is not Level.CALLER_HEADERS and (host := host_name(headers.get("Host", ""))):
         values["host"].append(host)
     if level is not Level.HOST_ONLY:
         for name, value in headers.items():
@@ -182,16 +181,6 @@ def _counts(name: str, level: Level) -> bool:
     if _SAYS_WHO_IS_CALLING.search(name):
         return True
     return level is Level.ALL_HEADERS and (is_cookie or not _KNOWN_TO_CHANGE.search(name))
-
-
-@lru_cache(maxsize=256)
-def _host_name(host: str) -> str:
-    """Empty for an address, since one client may reach one service at several."""
-    name = re.sub(r":\d*$", "", host).lower().removesuffix(".")
-    with suppress(ValueError):
-        ipaddress.ip_address(name.strip("[]"))
-        return ""
-    return "" if name == "localhost" else name
 
 
 def _reduce_certificates(values: dict[str, list[str]]) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
@@ -96,6 +97,7 @@ class Sources(NamedTuple):
         return [value for each, value in cookies_in(self.headers) if each == name]
 
 
+@lru_cache(maxsize=256)
 def host_name(host: str) -> str:
     """Empty for an IP address or localhost. They and the port name a replica, and not a site."""
     name = re.sub(r":\d*$", "", host).lower().removesuffix(".")

@@ -72,8 +72,8 @@ class Health:
         return True
 
     async def flushes_to_disk(self) -> bool:
-        [[fsync]] = await self._database.fetch("SHOW fsync")
-        return bool(fsync == "on")
+        facts = await _facts_of(self._database)
+        return facts.fsync or facts.is_neon
 
     async def _try_nodes(self) -> bool:
         nodes = self._database
@@ -94,6 +94,7 @@ class Health:
 class ServerFacts(NamedTuple):
     major: int
     encoding: str
+    is_neon: bool  # Its commits wait for a quorum of other servers, and use no local disk.
     fsync: bool
     full_page_writes: bool
     autovacuum: bool
@@ -164,6 +165,16 @@ class Inspection:
             *SQL["missing_privileges"](tables=tables, privileges=privileges, functions=_FUNCTIONS)
         )
         return sorted(grant for (grant,) in rows)
+
+    async def other_grantees(self) -> list[str]:
+        """The roles, other than this one and the owner, that may use any of the tables."""
+        rows = await self._database.fetch(*SQL["other_grantees"](tables=list(PRIVILEGES)))
+        return [role for (role,) in rows]
+
+    async def upstream_marks(self) -> set[str]:
+        """Of the backends that a sample of the live records were sent to."""
+        rows = await self._database.fetch(*SQL["upstreams"](limit=BATCH_ROWS))
+        return {mark for (mark,) in rows if mark}
 
     async def census(self, budget_s: float) -> Census:
         """Reads in the order of ids. They are digests, so what is read in time is a fair sample."""

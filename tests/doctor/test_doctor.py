@@ -8,7 +8,7 @@ import pytest
 
 from proxy.store import Store, inspection
 from proxy.store.vault import Vault, key_id
-from tests.rig import Cluster, Proxy, answer, eventually, free_port, sql
+from tests.rig import Backend, Cluster, Proxy, answer, eventually, free_port, sql
 from tests.rig.production import findings_for, migrate, new_key, new_role, settings_from
 from tests.rules.issuer import jwks
 
@@ -131,6 +131,37 @@ async def test_durability_and_replication(doctor):
         assert await verdict(plain_url) == "note"  # it cannot see which standby is synchronous
         await standby.stop()
         await becomes("error")
+
+
+async def test_neon_is_durable_without_fsync(doctor):
+    """Only its settings are Neon's. It names a synchronous standby that Postgres does not show."""
+    async with Cluster(fsync="off", full_page_writes="off") as cluster:
+        await sql(cluster.url, "ALTER DATABASE postgres SET neon.timeline_id = '2414a61f'")
+        await sql(cluster.url, "ALTER SYSTEM SET synchronous_standby_names = 'walproposer'")
+        await sql(cluster.url, "SELECT pg_reload_conf()")
+        findings = await doctor(cluster.url)
+    assert not findings.at("error")
+    assert findings["durability"].level == findings["replication"].level == "ok"
+
+
+async def test_a_strangers_grants_are_reported(doctor, database_url):
+    await migrate(database_url)
+    async with new_role(database_url) as (role, its_url):
+        await sql(database_url, f"GRANT SELECT (answer) ON idempotency_records TO {role}")
+        assert not (await doctor(its_url)).of("other-grants")
+        await sql(database_url, "GRANT SELECT ON idempotency_audit TO PUBLIC")
+        finding = (await doctor(database_url))["other-grants"]
+        assert role in finding.message and "PUBLIC" in finding.message
+        await sql(database_url, finding.action.partition("run: ")[2])
+        assert not (await doctor(database_url)).of("other-grants")
+
+
+async def test_records_of_another_upstream_are_reported(doctor, proxy, database_url):
+    await proxy.pay("ours")
+    assert not (await doctor(database_url)).of("several-upstreams")
+    async with Backend() as other, Proxy(other.url, database_url) as its_proxy:
+        await its_proxy.pay("theirs")
+    assert (await doctor(database_url))["several-upstreams"].level == "warning"
 
 
 async def test_the_schema_is_compared_with_this_release(doctor, database_url):

@@ -82,6 +82,6 @@ def test_statuses_that_free_a_key_are_named(tmp_path):
         return Findings(risks.examine(settings_from(tmp_path, **fields))).at("warning")
 
     assert warnings(routes=[SOUND]) == set()
-    assert "5xx-frees-key" in warnings(preset="therius")
+    assert "5xx-frees-key" in warnings(preset="therius", defaults={"doubt_statuses": []})
     cured = {"doubt_statuses": ["server_errors"]}
     assert "5xx-frees-key" not in warnings(preset="therius", defaults=cured)

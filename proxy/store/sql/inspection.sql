@@ -1,8 +1,9 @@
--- What `doctor` asks. Nothing here writes, and any role may run all but the last statement.
+-- What `doctor` and the health checks ask. Only the last statement writes.
 
 -- name: server
 SELECT current_setting('server_version_num')::integer / 10000 AS major,
     current_setting('server_encoding') AS encoding,
+    coalesce(current_setting('neon.timeline_id', true), '') <> '' AS is_neon,
     current_setting('fsync')::boolean AS fsync,
     current_setting('full_page_writes')::boolean AS full_page_writes,
     current_setting('autovacuum')::boolean AS autovacuum,
@@ -41,6 +42,26 @@ UNION ALL
 SELECT 'EXECUTE ON FUNCTION ' || name
 FROM unnest(:functions::text[]) AS name
 WHERE NOT has_function_privilege(to_regproc(name), 'EXECUTE');
+
+-- name: other_grantees
+-- A column's own grant counts too. Superusers, and the roles of this one, are no strangers.
+SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid,
+    LATERAL (SELECT * FROM aclexplode(relacl) UNION SELECT * FROM aclexplode(attacl)) AS granted
+WHERE pg_class.oid IN (SELECT to_regclass(unnest(:tables::text[]))) AND grantee <> relowner
+    AND grantee NOT IN (
+        SELECT oid FROM pg_roles
+        WHERE rolsuper OR rolname = current_user
+            OR pg_has_role(oid, 'USAGE') AND NOT current_setting('is_superuser')::boolean
+    )
+ORDER BY 1;
+
+-- name: upstreams
+-- Ids are digests, so the first of them are a fair sample. rules/remembered.py writes `origin`.
+SELECT DISTINCT substring(origin FROM '"upstream":"(\w+)"')
+FROM (
+    SELECT origin FROM idempotency_records AS r WHERE {state} <> 'expired' ORDER BY id LIMIT :limit
+) AS sample;
 
 -- name: keys_of_next_records
 -- The records after id :after, grouped by the keys that seal them. vault.py has the layouts.
