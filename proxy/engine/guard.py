@@ -48,6 +48,7 @@ class Guard:
             if isinstance(found, Claim):
                 self._require_no_pause(found, sightings)
                 return await self._attempts.start(guarded, forwarder, found, claimed_at)
+            guarded.has_met_record = True
             if found.is_fence and await self._store.fences.remove_unneeded([found.id]):
                 continue
 

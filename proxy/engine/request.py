@@ -39,6 +39,7 @@ class GuardedRequest:
     trace: Trace
     # By a scheme's mark: what a record of this request under another credential would carry.
     request_digests: dict[str, RequestDigest]
+    has_met_record: bool = False  # Its key is known to be taken, even if the database then fails.
 
     def new_claim(self) -> Claim:
         rule, request, identity = self.rule, self.request, self.identity

@@ -87,7 +87,7 @@ class Gateway:
     async def _enforce(
         self, incoming: IncomingRequest, route: Route, reservation: Reservation
     ) -> None:
-        rule, began_at, key = route.rule, time.monotonic(), None
+        rule, began_at, key, guarded = route.rule, time.monotonic(), None, None
         try:
             trace = self._tracer.begin(incoming.method, rule.name, incoming.headers)
             try:
@@ -103,7 +103,9 @@ class Gateway:
                 reply = None
             except _REFUSALS as error:
                 reply = _refusal(error)
-                if isinstance(error, Unavailable) and rule.on_outage == "forward":
+                is_outage = isinstance(error, Unavailable)
+                is_duplicate = guarded is not None and guarded.has_met_record
+                if is_outage and rule.on_outage == "forward" and not is_duplicate:
                     log.warning("forwarded unguarded in an outage", route=rule.name, key=key)
                     reply = None
             if reply:

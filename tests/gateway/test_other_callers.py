@@ -213,3 +213,14 @@ async def test_a_browser_gets_a_page_and_an_outage_can_be_forwarded(start, backe
     assert (await proxy.pay("k", headers={"Accept": "text/html, */*"})).code == "<b>"
     assert (await proxy.pay("k", path="/hooks")).status == 201
     assert json.loads(backend.ledger[0].body)["amount"] == 1000
+
+
+async def test_a_known_duplicate_is_not_forwarded_when_the_database_fails(start, backend, link):
+    proxy = await start(defaults={"on_outage": "forward"}, database={"url": link.url})
+    backend.script(answer(201, bytes(2**20)))  # A large response is read in a second statement.
+    await proxy.pay("k")
+    second_statement = link.hold(b"SELECT answer FROM")
+    duplicate = asyncio.create_task(proxy.pay("k"))
+    await second_statement.sprung()
+    await link.cut()
+    assert ((await duplicate).code, len(backend.ledger)) == ("database_unavailable", 1)
