@@ -48,6 +48,7 @@ CREATE TABLE idempotency_records (
     completed_by text,                  -- the probe or operator that completed it
     reopened_at  timestamptz,           -- when such a completion was last taken back
     late_status  smallint,              -- the backend's success, if it came too late to be stored
+    counted      uuid,                  -- the attempt whose doubt the metrics have counted
     announced    uuid                   -- the attempt whose doubt `notify` has been told of
 ) WITH (
     -- Every payment leaves dead rows. By default a large table would wait for millions of them.
@@ -66,6 +67,15 @@ CREATE INDEX idempotency_records_expiry ON idempotency_records (expires_at)
 -- Finds the same request under another credential. Most UUID keys need no entry.
 CREATE INDEX idempotency_records_request ON idempotency_records (request_digest)
     WHERE request_digest IS NOT NULL;
+
+-- Finds records by a remembered value. A route with no `remember` adds no entry.
+CREATE INDEX idempotency_records_search ON idempotency_records
+    USING gin (string_to_array(search_tokens, ' ')) WITH (fastupdate = off)
+    WHERE search_tokens IS NOT NULL;
+
+-- The open records of earlier releases, which a search must read one by one.
+CREATE INDEX idempotency_records_without_tokens ON idempotency_records (claimed_at)
+    WHERE search_tokens IS NULL AND remembered IS NOT NULL AND state <> 'completed';
 
 -- Unknown outcomes that shadow mode saw. Among the records they would be taken for real doubts.
 CREATE TABLE idempotency_shadow_doubts (
@@ -91,10 +101,15 @@ CREATE TABLE idempotency_audit (
     route     text NOT NULL,
     reason    text NOT NULL,
     forced    boolean NOT NULL DEFAULT false,
+    status    smallint,       -- what a completion stored, or a late success returned
+    reopened_at timestamptz,  -- the record's, before the decision
     PRIMARY KEY (record_id, entry)
 );
 
 CREATE INDEX idempotency_audit_at ON idempotency_audit (at, entry);
+
+CREATE INDEX idempotency_audit_late_successes ON idempotency_audit (at)
+    WHERE action = 'late_success';
 
 -- Doubts whose opening has been announced, and whose end has not. A row outlives its record.
 CREATE TABLE idempotency_announced (
@@ -165,6 +180,24 @@ CREATE TABLE idempotency_clocks (
     margins    text NOT NULL         -- JSON: [[the time before, the time after, seconds], ...]
 );
 
+-- The epoch in which proxies last saw each server. See proxy/store/pause.py.
+CREATE TABLE idempotency_epochs (
+    node      integer PRIMARY KEY,  -- 0, or a Citus worker's group
+    epoch     text NOT NULL,
+    paused_at timestamptz           -- nothing is forwarded for a few seconds after this
+);
+
+-- One row for each time that a worker found commits missing. See proxy/store/history.py.
+CREATE TABLE idempotency_losses (
+    loss            uuid PRIMARY KEY,
+    noticed_at      timestamptz NOT NULL,
+    first_record    bytea NOT NULL,        -- its audit entries are filed under this id
+    keys            integer NOT NULL,      -- how many the worker put back
+    since           timestamptz NOT NULL,  -- the loss began no earlier than this
+    uncovered_until timestamptz,           -- set if the worker had dropped claims older than this
+    resumed_at      timestamptz            -- if so, nothing is forwarded until this is set
+);
+
 -- The migrations that have been applied.
 CREATE TABLE idempotency_migrations (
     name       text PRIMARY KEY,
@@ -214,6 +247,17 @@ CREATE FUNCTION idempotency_state(
         WHEN state = 'in_flight' AND lease_until <= at THEN 'lapsed'
         ELSE state
     END
+$$;
+
+-- Changes whenever the database may have lost commits: at a restart, a promotion or a restore. A
+-- logical restore leaves the server running, but makes the table anew.
+CREATE FUNCTION idempotency_epoch() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN concat(
+        (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint, ' ',
+        to_regclass('idempotency_records')::oid
+    );
+END
 $$;
 
 -- The readiness check. It needs the disk space and the commit that a payment needs, and leaves no
