@@ -39,7 +39,6 @@ async def confirm(page):
 async def refresh(page):
     """Lets the timer fire, with the pointer away from the list."""
     await page.mouse.move(0, 0)
-    await page.wait_for_load_state("networkidle")
     await page.clock.fast_forward(REFRESH_MS)
 
 
