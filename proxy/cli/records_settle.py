@@ -149,7 +149,7 @@ async def _make_plan(operator: Operator, file: Path, encoding: str, options: Set
 def _shown(item: PlanItem) -> PlannedDoubt:
     record = item.record
     doubt = PlannedDoubt(
-        id=public_id(record.id, record.attempt),
+        id=public_id(record.id, record.attempt, record.reopened_at),
         key=record.key,
         route=record.route,
         value=item.value,

@@ -31,7 +31,6 @@ class Decision(NamedTuple):
     # The record's, when the decision was prepared. Probes and reports give none, and so they leave
     # a reopened record to a person.
     reopened_at: datetime | None = None
-    unless_reopened: bool = False  # Not read: giving no `reopened_at` has this effect.
 
 
 class Decisions:
@@ -91,7 +90,6 @@ class Decisions:
         rows = [{**each, "entry": uuid4().hex} for each in batch]
         columns = {column: [row[column] for row in rows] for column in rows[0]}
         ids = columns.pop("id")
-        del columns["unless_reopened"]
         # A doubt may be settled before the background job has sent its event, so queue that first.
         await self._events.announce_all(ids)
         statement = SQL[name](ids=ids, record_id=ids, **columns)

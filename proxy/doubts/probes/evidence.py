@@ -95,7 +95,7 @@ class RouteProbe:
             finding = Finding("unclear", f"the backend has the payment, but for its answer {error}")
 
         verdict, note, payment = finding.verdict, finding.note, finding.payment
-        decision = Decision(doubt.id, doubt.attempt, "probe", note, unless_reopened=True)
+        decision = Decision(doubt.id, doubt.attempt, "probe", note)
         is_settled = False
         if payment is not None:
             is_settled = await store.decisions.complete(decision, payment, policy.ttl_s)
