@@ -6,6 +6,7 @@ import os
 import subprocess
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -163,6 +164,19 @@ async def test_a_release_does_not_count_if_it_came_only_because_the_result_was_l
         assert await worker.release(claim)
         await unpaused(worker)
         assert await states(database_url) == {"paid": "in_doubt"}
+
+
+async def test_no_doubt_is_probed_or_taken_over_in_the_pause(database_url):
+    async with Worker(database_url, pause_s=600) as worker:
+        claim = await worker.forward("k", Event.LOSE_TRACK, on_doubt="retry")
+        doubt = await worker.records.read(claim.id)
+        take = partial(worker.doubts.take_doubts, [claim.id], at_once=True, pause_s=0, reserve_s=0)
+        assert await take()
+        await (await back_up(database_url))()
+        for _ in ("before the worker has noticed", "and after"):
+            assert not await take()
+            assert not await worker.records.take_over(doubt, new_claim("k"))
+            assert await worker.pause.look()
 
 
 async def test_a_running_attempt_stores_its_response(worker, database_url):

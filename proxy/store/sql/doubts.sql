@@ -96,7 +96,7 @@ UPDATE idempotency_records AS r
 SET probed_at = clock.now, probe_at = clock.now + make_interval(secs => :reserve_s),
     probes = r.probes + 1
 FROM clock
-WHERE r.id = ANY (:ids) AND {is_doubtful} AND r.reopened_at IS NULL
+WHERE r.id = ANY (:ids) AND {is_doubtful} AND r.reopened_at IS NULL AND NOT {is_paused}
     AND (:at_once OR r.probe_at IS NULL OR r.probe_at <= clock.now)
     AND (r.probed_at IS NULL OR r.probed_at <= clock.now - make_interval(secs => :pause_s))
 RETURNING r.id, r.attempt::text, r.attempts, r.key, r.method, r.path, r.remembered, r.origin,
