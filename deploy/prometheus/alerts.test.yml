@@ -5,18 +5,18 @@ tests:
   - name: two proxies report one doubt, and their ages are not added up
     interval: 1m
     input_series:
-      - {series: 'idempotency_in_doubt_oldest_seconds{job="p", instance="a"}', values: 0+60x20 0}
-      - {series: 'idempotency_in_doubt_oldest_seconds{job="p", instance="b"}', values: 0+60x20 0}
+      - {series: 'idempotency_in_doubt_oldest_seconds{job="p", instance="a"}', values: 0+60x25 0}
+      - {series: 'idempotency_in_doubt_oldest_seconds{job="p", instance="b"}', values: 0+60x25 0}
     alert_rule_test:
-      - {alertname: IdempotencyPaymentInDoubt, eval_time: 14m}
+      - {alertname: IdempotencyPaymentInDoubt, eval_time: 19m}
       - alertname: IdempotencyPaymentInDoubt
-        eval_time: 20m
+        eval_time: 25m
         exp_alerts:
           - exp_labels: {job: p, severity: warning}
             exp_annotations:
-              summary: A payment has been in doubt for 20m 0s. Settle it.
+              summary: A payment has been in doubt for 25m 0s. Settle it.
               runbook: docs/runbook.md#a-payment-is-in-doubt
-      - {alertname: IdempotencyPaymentInDoubt, eval_time: 21m}
+      - {alertname: IdempotencyPaymentInDoubt, eval_time: 26m}
 
   - name: a burst of doubts fires at the next scrape, summed over the proxies, and a trickle does not
     interval: 1m
@@ -193,7 +193,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: p, route: r, severity: warning}
             exp_annotations:
-              summary: The probe of r misses a paid payment, so it frees no key.
+              summary: The probe of r misses a real payment, or finds a decoy.
               runbook: docs/runbook.md#a-probe-fails-its-control
 
   - name: a queue that empties now and then is being delivered
@@ -237,7 +237,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: p, route: r, severity: warning}
             exp_annotations:
-              summary: Retries on r come under a new credential, and are refused.
+              summary: Retries on r seem to come from another caller, and get 409.
               runbook: docs/runbook.md#callers-change-credentials
 
   - name: a few expired tokens are normal

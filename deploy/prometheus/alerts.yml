@@ -4,8 +4,11 @@ groups:
   - name: idempotency-proxy
     rules:
       # Every proxy reports the whole database's doubt, so these gauges take max, never sum.
+      # A probe frees an unpaid key only after `deadline` plus `absent_after`, which is 15 minutes
+      # with the default `deadline: 5m` and `absent_after: 10m`. Keep this threshold above your own
+      # sum, or it calls a person for a doubt that the probe is about to settle.
       - alert: IdempotencyPaymentInDoubt
-        expr: max by (job) (idempotency_in_doubt_oldest_seconds) > 15 * 60
+        expr: max by (job) (idempotency_in_doubt_oldest_seconds) > 20 * 60
         labels: {severity: warning}
         annotations:
           summary: A payment has been in doubt for {{ $value | humanizeDuration }}. Settle it.
@@ -110,7 +113,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The probe of {{ $labels.route }} misses a paid payment, so it frees no key.
+          summary: The probe of {{ $labels.route }} misses a real payment, or finds a decoy.
           runbook: docs/runbook.md#a-probe-fails-its-control
 
       - alert: IdempotencyEventsUndelivered
@@ -133,7 +136,7 @@ groups:
           sum by (job, route) (increase(idempotency_requests_total{outcome="caller_changed"}[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Retries on {{ $labels.route }} come under a new credential, and are refused.
+          summary: Retries on {{ $labels.route }} seem to come from another caller, and get 409.
           runbook: docs/runbook.md#callers-change-credentials
 
       - alert: IdempotencyTokensRefused
