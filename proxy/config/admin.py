@@ -51,7 +51,7 @@ _PLAIN_TOKEN: TypeAdapter[str] = TypeAdapter(
 class OperatorToken(Section):
     token: _Token = setting(..., "The bearer token.", secret=True)
     role: Annotated[OperatorRole, choice("read", "decide")] = setting(
-        "decide", "With `read`, every decision gets 403."
+        "decide", "`read` can only look at records. `decide` can also change them."
     )
 
 
@@ -75,7 +75,8 @@ class SignOnFields(Jwt):
     name: MemberPath = setting("sub", "The claim that names an operator in the audit trail.")
     decide: dict[MemberPath, Annotated[Many[Label], ONE_OR_MORE]] = setting(
         {},
-        "Who may decide: each claim here must be, or list, one of its values. Others may read.",
+        "The claims that give an operator the `decide` role. Each must equal or contain one of "
+        "the values given here. Other operators get `read`.",
     )
 
     @model_validator(mode="after")
@@ -88,7 +89,9 @@ class SignOnFields(Jwt):
 
 
 class Admin(Section):
-    listen: Listen = setting("127.0.0.1:8081", "For health checks, metrics, API and console.")
+    listen: Listen = setting(
+        "127.0.0.1:8081", "Where health checks, metrics, the API and the console are served."
+    )
     tls: Tls | None = setting(None, "Serve the admin listener over TLS.")
     tokens: Annotated[dict[Label, _AnyToken], BARE_HEADING_IS_EMPTY] = setting(
         {},
@@ -97,7 +100,8 @@ class Admin(Section):
         secret=True,
     )
     jwt: SignOnFields | None = setting(
-        None, "Single sign-on. With neither this nor `tokens` there is no API and no console."
+        None,
+        "Single sign-on for operators. Without this or `tokens`, the API and the console are off.",
     )
 
     @property

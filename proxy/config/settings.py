@@ -53,10 +53,12 @@ def _signing_secret(text: str) -> str:
 class NotifyFields(Section):
     url: WebUrl = setting(..., "Where events are sent, by POST.", secret=True)
     secret: Annotated[str, parsed(_signing_secret, "secret")] = setting(
-        ..., "Signs them, as Standard Webhooks lays down: `whsec_` and base64.", secret=True
+        ...,
+        "The secret that signs events, as in Standard Webhooks: `whsec_` followed by base64.",
+        secret=True,
     )
     events: Annotated[Many[Annotated[str, choice(*EVENTS)]], ONE_OR_MORE] = setting(
-        list(EVENTS), "Which to send."
+        list(EVENTS), "Which events to send."
     )
 
 
@@ -74,8 +76,8 @@ Notify = Annotated[
 
 
 class Retention(Section):
-    audit: Ttl = setting("never", "When an audit entry is deleted.")
-    events: Ttl = setting("7d", "When an event is deleted, once it has been delivered.")
+    audit: Ttl = setting("never", "How long an audit entry is kept.")
+    events: Ttl = setting("7d", "How long an event is kept, once it has been delivered.")
 
 
 def _encryption_key(text: str) -> bytes:
@@ -87,8 +89,8 @@ def _encryption_key(text: str) -> bytes:
 class Upstream(Section):
     url: UpstreamUrl = setting(
         ...,
-        "The backend: `http://host:port`, `https://host:port` or `unix:/path`. A path at the end "
-        "of the first two is put before each request's.",
+        "The backend's address: `http://host:port`, `https://host:port` or `unix:/path`. If an "
+        "HTTP URL has a path, it is added in front of each request's path.",
     )
     host: Annotated[Literal["keep", "rewrite"], choice("keep", "rewrite")] = setting(
         "keep", "`keep` passes on each caller's `Host`; `rewrite` sends that of `url`."
@@ -96,8 +98,8 @@ class Upstream(Section):
     connect_timeout: Period = setting("5s", "The longest that opening a connection may take.")
     keepalive: Duration = setting(
         "1s",
-        "How long an idle connection is kept. Keep it below the backend's own limit. "
-        "`0s`: connections are never reused.",
+        "How long an idle connection is kept. Keep it below the backend's own limit. With `0s`, "
+        "connections are never reused.",
     )
     ca_file: ReadableFile | None = setting(
         None, "For `https`: the authorities to trust, as PEM. If absent, the system's."
@@ -128,7 +130,7 @@ class DatabaseSection(Section):
     )
     timeout: Period = setting("5s", "The longest that a request waits for one database step.")
     lease: Period = setting(
-        "15s", "How long after its proxy falls silent an open attempt goes into doubt."
+        "15s", "How long a proxy may be silent before its running attempts go into doubt."
     )
     migrate: Boolean = setting(True, "Apply migrations at start. Safe when several proxies start.")
     pooler: Boolean = setting(False, "Set it behind PgBouncer in transaction mode.")
@@ -138,11 +140,18 @@ class Limits(Section):
     request_body: Size = setting("10MiB", "The largest body of a guarded request.")
     response_body: Size = setting("10MiB", "The largest response that is stored for replay.")
     header: Size = setting("64KiB", "The largest header, on any request.")
-    read_timeout: Period = setting("30s", "How long a caller has to send a guarded request.")
-    in_flight: Annotated[int, integer(1, 10**9)] = setting(
-        2048, "The most guarded requests in one worker, waiters included."
+    read_timeout: Period = setting(
+        "30s",
+        "How long a caller has to send a guarded request, or to read each piece of a response.",
     )
-    buffered: Size = setting("256MiB", "The most that one worker's guarded bodies hold together.")
+    in_flight: Annotated[int, integer(1, 10**9)] = setting(
+        2048, "The most guarded requests in one worker, including duplicates that wait."
+    )
+    buffered: Size = setting(
+        "256MiB",
+        "The memory that one worker may use for guarded requests' bodies, their responses, and "
+        "large request heads.",
+    )
     recent_claims: Annotated[int, integer(1, 10**9)] = setting(
         100_000, "How many claims each worker remembers, to put back if the database loses them."
     )
@@ -169,20 +178,20 @@ class Log(Section):
 class Service(Section):
     unmatched: Annotated[Literal["pass", "guard"], choice("pass", "guard")] = setting(
         "guard",
-        "`guard`: a POST or PATCH that matches no route, but has a key in a header, is guarded "
-        "by `defaults`.",
+        "What happens to a POST, PATCH, PUT or DELETE that matches no route but has a key in a "
+        "header. `guard` applies `defaults` to it, and `pass` forwards it unguarded.",
     )
     listen: Listen = setting("127.0.0.1:8080", "Where callers connect. Port 0 picks a free one.")
     tls: Tls | None = setting(None, "Serve callers over TLS.")
     workers: Annotated[int, integer(1, 1024)] = setting(1, "How many processes serve callers.")
     watch: Boolean = setting(False, "Reload when the file changes, or one that it reads.")
-    drain: Duration = setting("5m", "On SIGTERM, the longest that open attempts may take.")
+    drain: Duration = setting("5m", "How long running attempts may take to finish after SIGTERM.")
     upstream: Upstream = setting({}, "The backend that the proxy forwards to.")
     database: DatabaseSection = setting({}, "The Postgres that holds the records.")
     admin: Admin = setting({}, "The second listener, for operators.")
     limits: Limits = setting({}, "Bounds on memory and time.")
     encryption: Encryption = setting({}, "Encryption of records at rest.")
-    log: Log = setting({}, "The log.")
+    log: Log = setting({}, "The log's format and level.")
     notify: Notify = setting([], "Who is told when a doubt opens or is settled.")
     retention: Retention = setting({}, "How long history is kept.")
 

@@ -39,11 +39,15 @@ def _sql(text: str) -> str:
 
 
 class Answer(Section):
-    headers: HeaderFields = setting({}, "Such as `Location`. A value that is filled in stays text.")
+    headers: HeaderFields = setting(
+        {},
+        "Headers of the stored response, such as `Location`. Placeholders are filled in as text.",
+    )
     body: Annotated[Any, AS_TEMPLATE] = setting(
         None,
-        "Stored as JSON, in which a placeholder that stands alone keeps its type. A text is stored "
-        "as it is under a `Content-Type` other than JSON. If absent, the body is empty.",
+        "The body of the stored response, as JSON. A placeholder that stands alone keeps its "
+        "type. With a `Content-Type` other than JSON, give a string, which is stored as it is. "
+        "If absent, the body is empty.",
     )
 
     @model_validator(mode="after")
@@ -73,35 +77,43 @@ class Answer(Section):
 
 
 class Probe(Section):
-    method: Annotated[str, choice("GET", "POST", "QUERY")] = setting("GET", "How to ask.")
+    method: Annotated[str, choice("GET", "POST", "QUERY")] = setting(
+        "GET", "The probe's HTTP method."
+    )
     url: BaseUrl = optional("The server to ask, if it is not the backend.", secret=True)
     path: Target = optional(
-        "What to ask. `{key}`, `{attempt}` and `remember` names are filled in here, and in "
-        "`headers`, `body` and `sql`. Together they must identify one operation of one caller.",
+        "The path and query to request. `{key}`, `{attempt}` and `remember` names are filled in "
+        "here, and in `headers`, `body` and `sql`. Together they must identify one operation of "
+        "one caller.",
         if_absent="",
     )
     headers: HeaderFields = setting({}, "Headers to send, such as a credential.", secret=True)
     body: Annotated[Any, AS_TEMPLATE] = setting(
-        None, "Sent as JSON. A value that is filled in stays one string.", secret=True
+        None, "The request body, sent as JSON. Placeholders are filled in as strings.", secret=True
     )
     borrow: Many[SentHeaderName] = setting(
-        [], "Headers to take from a waiting retry. The probe then runs only for one."
+        [],
+        "Headers to copy from the caller's retry, such as its credential. The probe then runs "
+        "only when a retry arrives.",
     )
     host: Annotated[Literal["upstream", "payment"], choice("upstream", "payment")] = setting(
         "payment",
-        "The `Host` to send, unless `headers` or `url` names one: that of `upstream.url`, or the "
-        "one that the payment was forwarded with.",
+        "Which `Host` to send, unless `headers` or `url` names one. `upstream` is that of "
+        "`upstream.url`, and `payment` the one that the payment was forwarded with.",
     )
     database_url: DatabaseUrl = optional("The backend's own Postgres, for `sql`.", secret=True)
     sql: Annotated[str | None, parsed(_sql, "query")] = optional(
-        "Asked in place of `path`, read-only, with placeholders bound as text. Each row is an item."
+        "A read-only query to run in place of an HTTP request. Placeholders are bound as text, "
+        "and each row is an item."
     )
     pick: MemberPath | None = setting(
         None,
         "The part of a JSON response that is the payment: `data.0`, or `data.*` for each item.",
     )
     outcomes: Many[ProbeOutcome] = setting(
-        [], "What each item means. With any, an item that matches none leaves the doubt."
+        [],
+        "Conditions that say what each item means. If you set any, an item that matches none "
+        "leaves the record in doubt.",
     )
     status: Annotated[int, integer(200, 599, "status")] = setting(
         200, "The status to store with a payment that was found."
@@ -113,13 +125,14 @@ class Probe(Section):
     )
     absent_after: Duration | None = setting(
         None,
-        "A payment that is not found this long after `deadline` never happened, and its key is "
-        "freed. If absent, a probe never frees a key.",
+        "If a payment is still not found this long after `deadline`, its key is freed. Without "
+        "this setting, a probe never frees a key.",
     )
     control: Boolean = setting(
         True,
-        "Test the probe before believing it: it must not find an operation that never existed, and "
-        "before it frees a key or decides another backend's doubt, it must find a known payment.",
+        "Test the probe before trusting it. It must not find a made-up payment. Before it frees "
+        "a key, or settles a doubt from another `upstream.url`, it must also find a known "
+        "payment.",
     )
     rate: Annotated[int, integer(1, 10**6)] | None = setting(
         None, "The most requests or queries in a second, for each worker."

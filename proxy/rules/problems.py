@@ -82,8 +82,8 @@ PROBLEMS = {
     "response_unavailable": ProblemType(
         410,
         "Response unavailable",
-        "The request with this key took effect, but its answer is no longer available. Look the "
-        "result up instead. Keep this key; do not make a new one.",
+        "The request with this key took effect, but its response is no longer available. Look "
+        "the result up instead. Keep this key; do not make a new one.",
     ),
     "upstream_unreachable": ProblemType(
         502, "Backend unreachable", f"The request did not reach the backend. {_KEEP_KEY}"
@@ -91,12 +91,12 @@ PROBLEMS = {
     "upstream_failed": ProblemType(
         502,
         "Backend connection failed",
-        f"The backend's answer was lost, and the request may have taken effect. {_KEEP_KEY}",
+        f"The backend's response was lost, and the request may have taken effect. {_KEEP_KEY}",
     ),
     "upstream_timeout": ProblemType(
         504,
         "Backend timeout",
-        f"The backend has not answered, and the request may still take effect. {_KEEP_KEY}",
+        f"The backend has not responded, and the request may still take effect. {_KEEP_KEY}",
     ),
 }
 

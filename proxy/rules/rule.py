@@ -68,7 +68,7 @@ _Format = Annotated[KeyFormat, choice_of(KeyFormat)]
 _Spelling = Annotated[KeySpelling, choice_of(KeySpelling)]
 _Unique = Annotated[UniqueKeys, choice_of(UniqueKeys)]
 _ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
-_AS_IN_THE_RULE = "In place of the rule's own."
+_AS_IN_THE_RULE = "Replaces the route's own value in this lookup."
 
 
 class LookUpFields(Section):
@@ -85,78 +85,91 @@ class LookUpFields(Section):
 class RuleFields(Section):
     mode: Annotated[Mode, choice_of(Mode)] = setting(
         "enforce",
-        "`shadow` forwards everything and counts what `enforce` would have done. "
-        "`off` lets requests stream through.",
+        "`enforce` guards requests. `shadow` forwards everything, and counts what `enforce` "
+        "would have done. `off` lets requests stream through.",
     )
     methods: Methods = setting(["POST"], "The methods that the route matches.")
 
     # How a request's record is found.
     key: KeySelectors = setting(
         ["header:Idempotency-Key", "header:X-Idempotency-Key"],
-        "Where the key may be. A request with two different keys is refused.",
+        "Where to look for the key. A request with two different keys is rejected.",
     )
-    required: Boolean = setting(True, "Refuse a request with no key. If false, it goes unguarded.")
+    required: Boolean = setting(
+        True, "Reject a request that has no key. If false, it is forwarded unguarded."
+    )
     format: _Format = setting(
         "any", "What a key must look like. Under the UUID formats, letter case does not count."
     )
     key_spelling: _Spelling = setting(
         "lenient", 'With `lenient`, a header with `k, k` or `"k";p=1` holds the key `k`.'
     )
-    max_key_length: Annotated[int, integer(1, 10**9)] = setting(255, "In characters.")
+    max_key_length: Annotated[int, integer(1, 10**9)] = setting(
+        255, "The longest key, in characters."
+    )
     scope: Many[AnySelector] = setting(
         ["header:Authorization", "header:X-API-Key", "header:API-Key"],
-        "What identifies the caller. Requests with none of these share one scope.",
+        "What identifies the caller. Requests with none of these values count as one caller.",
     )
     scope_required: _ScopeRequired = setting(
         "with_cookies",
-        "Refuse a request that has no `scope` value. `with_cookies`: only if it has a `Cookie`, "
-        "and its key is not a version 4 or 7 UUID.",
+        "Reject a request that has no `scope` value. `with_cookies` does so only if it has a "
+        "`Cookie`, and its key is not a version 4 or 7 UUID.",
     )
-    namespace: Many[AnySelector] = setting([], "What divides one caller's keys.")
+    namespace: Many[AnySelector] = setting(
+        [], "Values that divide one caller's keys, such as a connected account."
+    )
     unique_keys: _Unique = setting(
         "uuids",
-        "Which keys are unique across callers, so that one under a new credential gets "
-        "`caller_changed`. `uuids`: those that contain a UUID.",
+        "Which keys belong to the first caller that uses them, so that any other gets "
+        "`caller_changed`. `uuids` means keys that contain a UUID.",
     )
     credentials_change: Boolean = setting(
         True,
-        "One account may renew its credential, so the same key and request under another one get "
-        "`caller_changed`. Set it to false if each credential is an account of its own.",
+        "If true, the same key and request under a new credential get `caller_changed`. Set it "
+        "to false if each credential is an account of its own.",
     )
     also_look_up: LookUpFields | None = setting(
         None,
-        "A further key scheme to look requests up under. Earlier ones are always looked up.",
+        "Another key scheme to look requests up under. Schemes that a proxy has run with are "
+        "looked up without this.",
     )
 
     # What makes a retry the same request, and how long things may take.
     compare: Annotated[Compare, choice_of(Compare)] = setting(
         "canonical",
-        "How a retry's body is compared with the first: by meaning (JSON, forms and multipart), "
-        "by bytes, or not at all.",
+        "How a retry's body is compared with the first. `canonical` compares the meaning of "
+        "JSON, forms, multipart, XML and JWTs, even under gzip or deflate. `bytes` compares the "
+        "bytes, and `none` skips the body.",
     )
     ignore: Many[Ignored] = setting(
         [],
-        "What the comparison leaves out: a body field such as `meta.sent_at`, if it is "
-        "`canonical`, or a parameter such as `query:nonce`.",
+        "Parts of a request that may change between tries: a field of a JSON, form, multipart, "
+        "XML or JWT body, such as `meta.sent_at`; a query parameter, such as `query:nonce`; or "
+        "`query:**` for the whole query. Body fields need `compare: canonical`.",
     )
     ttl: Ttl = setting("24h", "How long a response is replayed. After that, its key is free again.")
     wait: Duration = setting("10s", "How long a duplicate waits for a running attempt to end.")
-    timeout: Period = setting("30s", "When the caller gets `upstream_timeout`.")
+    timeout: Period = setting(
+        "30s", "How long a caller waits for the backend before it gets `upstream_timeout`."
+    )
     deadline: Period = setting(
         "5m",
-        "When the proxy stops listening for a late response, and the record goes into doubt. "
-        "Counted, like `timeout`, from the start of the attempt; it may be the shorter.",
+        "How long the proxy waits for a late response before the record goes into doubt. Like "
+        "`timeout`, it counts from the start of the attempt. It may be the shorter of the two.",
     )
 
     # What the backend's response means.
     store_statuses: Statuses = setting(
         ["2xx", 302, 303],
-        "Responses that are stored and replayed. One in neither list frees the key.",
+        "Statuses that are stored and replayed. A status that is neither here nor in "
+        "`doubt_statuses` frees the key.",
     )
     doubt_statuses: DoubtStatuses = setting(
         ["server_errors"],
-        "Responses that leave the outcome unknown; this list wins. `server_errors` is 408, 499 "
-        "and every 5xx, but not 501, a 503 with `Retry-After`, or those in `store_statuses`.",
+        "Statuses that put the record in doubt, even if `store_statuses` has them. "
+        "`server_errors` means 408, 499 and every 5xx, except 501, a 503 with `Retry-After`, and "
+        "those in `store_statuses`.",
     )
     store_reported_work: Boolean = setting(
         True,
@@ -164,7 +177,9 @@ class RuleFields(Section):
         "3-D Secure or a partly paid batch.",
     )
     outcomes: Many[Outcome] = setting(
-        [], "What a response means. The first match wins; with none, the status lists decide."
+        [],
+        "Conditions that say what a response means. The first match wins. If none matches, the "
+        "status lists decide.",
     )
     on_doubt: Annotated[OnDoubt, choice_of(OnDoubt)] = setting(
         "hold",
@@ -175,15 +190,15 @@ class RuleFields(Section):
 
     # How replays and the proxy's own errors look.
     replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
-        {}, "Members to set in a replayed JSON object. The rest stays exact."
+        {}, "Members to set in a replayed JSON object. The rest of it is unchanged."
     )
     replay_echo: Many[EchoSelector] = setting(
         [], "`body:` members and `header:` values to copy from the retry into the replay."
     )
     on_outage: Annotated[OnOutage, choice_of(OnOutage)] = setting(
         "refuse",
-        "What a request gets while the database is down. `forward` sends it unguarded, for a "
-        "sender that never retries.",
+        "What happens while the database is down. `refuse` responds with 503. `forward` sends "
+        "the request on unguarded, for a sender that never retries.",
     )
     errors: Annotated[dict[ErrorCode, ErrorStyle], BARE_HEADING_IS_EMPTY] = setting(
         {}, "Your own wording of the proxy's errors, by code."
@@ -195,14 +210,20 @@ class RuleFields(Section):
     )
     cors: Cors | None = setting(None, "Lets pages on other origins read errors and replays.")
     ask_unencoded: Boolean = setting(
-        True, "Ask for an uncompressed response. If false, `Accept-Encoding` is kept."
+        True,
+        "Ask the backend for an uncompressed response. If false, the caller's `Accept-Encoding` "
+        "is passed on.",
     )
 
     # How a doubt is settled, and who vouches for the caller.
     remember: Annotated[dict[RememberedName, StoredSelector], BARE_HEADING_IS_EMPTY] = setting(
-        {}, "Values kept with the record, for operators and for `probe`."
+        {},
+        "Request values to keep with the record, so that an operator or a `probe` can look the "
+        "payment up.",
     )
-    probe: Probe | None = setting(None, "The backend's status endpoint, to settle doubt.")
+    probe: Probe | None = setting(
+        None, "How to ask the backend whether a payment in doubt was made."
+    )
     authorize: Authorize | None = setting(
         None, "The backend's endpoint that says who is calling, for `auth:` and `auth_body:`."
     )
@@ -223,8 +244,8 @@ class RouteFields(RuleFields):
     name: Label | None = setting(None, "The label in metrics and logs. If absent, the path.")
     path: RoutePath = setting(
         ...,
-        "`{name}` and `*` match one segment, a final `**` any rest. Text may stand beside a "
-        "name: `{id}:capture`.",
+        "The path to match. `{name}` and `*` match one segment, and a final `**` matches the "
+        "rest. A name may have text beside it, as in `{id}:capture`.",
     )
     lookup: LookupPath | None = setting(
         None, "A path with `{key}`. A GET on it tells a caller what became of its key."

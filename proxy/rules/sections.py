@@ -42,7 +42,9 @@ class ErrorStyle(Section):
 
 
 class Authorize(Section):
-    path: Target = setting(..., "Asked with GET and the caller's headers.")
+    path: Target = setting(
+        ..., "The path that the proxy sends a GET to, with the caller's headers."
+    )
 
     @field_validator("path")
     @classmethod
@@ -68,9 +70,9 @@ def _header_or_cookie(selector: Selector) -> Selector:
 
 class Jwt(Section):
     jwks_url: WebUrl = optional("Where the issuer publishes its keys.", secret=True)
-    jwks_file: WatchedFile = optional("Or a file that holds them.")
+    jwks_file: WatchedFile = optional("A file that holds the keys, in place of `jwks_url`.")
     secret: Annotated[str | None, parsed(_secret, "text")] = optional(
-        "Or the shared secret, for HS256, HS384 and HS512.", secret=True
+        "A shared secret for HS256, HS384 and HS512, in place of `jwks_url`.", secret=True
     )
     issuer: OptionalLabel = optional("The `iss` that a token must have.")
     audience: Many[Label] = setting(
@@ -78,7 +80,7 @@ class Jwt(Section):
     )
     source: Annotated[AnySelector, AfterValidator(_header_or_cookie)] = setting(
         "header:Authorization",
-        "The header or cookie that holds the token. `Bearer ` or `DPoP ` is dropped.",
+        "The header or cookie that holds the token, with or without `Bearer` or `DPoP` before it.",
         spelled="from",
     )
 
@@ -119,9 +121,11 @@ def _origin(text: str) -> str:
 
 class Cors(Section):
     origins: Annotated[Many[Annotated[str, parsed(_origin, "origin")]], ONE_OR_MORE] = setting(
-        ..., 'The pages that may read, such as `https://shop.example`; or `"*"` for all.'
+        ..., 'The origins to allow, such as `https://shop.example`, or `"*"` for all.'
     )
-    credentials: Boolean = setting(False, 'They may send cookies. Not with `"*"`.')
+    credentials: Boolean = setting(
+        False, 'Allow requests with cookies. This cannot be used with `"*"`.'
+    )
 
     @model_validator(mode="after")
     def _any_origin_stands_alone(self) -> Self:
