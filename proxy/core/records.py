@@ -103,6 +103,7 @@ class Claim:
     began_at: float = 0  # this attempt's, which is later if it is a retry
     attempts: int = 1
     fence_ids: tuple[bytes, ...] = ()
+    fence_digests: dict[bytes, RequestDigest] | None = None  # the request's, under those schemes
 
 
 class AttemptResult(NamedTuple):

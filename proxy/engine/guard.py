@@ -141,7 +141,12 @@ class Guard:
         attempts = self._store.attempts
         try:
             rival = None
-            claim.fence_ids = tuple(guarded.identity.ids_to_fence)
+            if claim.is_tentative:
+                identity, digests = guarded.identity, guarded.request_digests
+                claim.fence_ids = tuple(identity.ids_to_fence)
+                claim.fence_digests = {
+                    each.id: digests[each.mark] for each in identity.others if each.mark in digests
+                }
             for fence_id in claim.fence_ids:
                 rival = rival or await self._place_fence(fence_id, claim)
             if rival := rival or await find_same_request(self._store, guarded):
@@ -202,10 +207,15 @@ async def find(store: Store, identity: Identity) -> list[Record]:
 
 
 async def find_same_request(store: Store, guarded: GuardedRequest) -> Record | None:
-    """A live record of this key and request, which its account made under another credential."""
+    """A live record of this key and request, which its account made under another credential.
+
+    It may be the fence of a record whose key scheme this proxy has not yet heard of.
+    """
     if not (digests := guarded.request_digests):
         return None
-    return await store.records.find_by_digest(list(digests.values()), but=guarded.identity.id)
+    identity = guarded.identity
+    marks = " ".join({identity.mark, *digests, *[each.mark for each in identity.others]})
+    return await store.records.find_by_digest(digests.values(), identity.id, marks)
 
 
 def another_callers(
@@ -220,9 +230,9 @@ def another_callers(
     differs = identity.mismatch(record, is_lookup=is_lookup)
     fix = "set scope to what names the account, so that a new credential is the same caller"
     if differs == "host":
-        fix = "if each host is a service of its own, set namespace: header:Host"
+        fix = "if each host is a service of its own, set namespace: host:name"
     elif differs != CREDENTIAL:
-        fix = "set scope to the headers that say who is calling; no others are compared then"
+        fix = "if that header says who is calling, add it to scope; if not, name another there"
     elif record.id not in identity.ids:
         fix += "; or, if each credential is an account of its own, credentials_change: false"
     log.warning(

@@ -39,7 +39,7 @@ class Store:
         self.pause = pause = Pause(database)
         self.health = Health(database, pause)
         self.route_tables = RouteTables(database)
-        self.fences = Fences(database, self.route_tables, pause)
+        self.fences = Fences(database, vault, self.route_tables, pause)
         self.history = History(database, vault, pause, self.route_tables, self.fences)
         self.attempts = Attempts(database, vault, self.health, pause, self.history)
         self.records = Records(database, vault, self.attempts, pause)

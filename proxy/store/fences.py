@@ -20,6 +20,7 @@ from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
 from proxy.store.pause import Pause
 from proxy.store.route_tables import RouteTables
+from proxy.store.vault import Vault
 
 SQL = statements.load("claims") | statements.load("fences")
 
@@ -37,8 +38,8 @@ class _Placement(NamedTuple):
 
 
 class Fences:
-    def __init__(self, database: Nodes, tables: RouteTables, pause: Pause) -> None:
-        self._database, self._tables, self._pause = database, tables, pause
+    def __init__(self, database: Nodes, vault: Vault, tables: RouteTables, pause: Pause) -> None:
+        self._database, self._vault, self._tables, self._pause = database, vault, tables, pause
         self._placements = Batchers(database, self._place_batch)
 
     def place(self, fence_id: bytes, claim: Claim) -> asyncio.Future[bool]:
@@ -101,11 +102,13 @@ class Fences:
             by_id[fence_id].append(claim)
         ids = sorted(by_id)
         groups = [by_id[each] for each in ids]
+        digests = [(by_id[each][-1].fence_digests or {}).get(each) for each in ids]
         statement = SQL["place"](
             ids=ids,
             attempt=[claims[0].attempt for claims in groups],
             behind=[b"".join([each.id for each in claims]) for claims in groups],
             marks=[" ".join({each.scheme_mark or "" for each in claims}) for claims in groups],
+            request_digest=[each and self._vault.seal_request_digest(each) for each in digests],
             check_in_s=[claims[0].policy.ttl_s + _MIN_CHECK_S for claims in groups],
             max_bytes=_MAX_LISTED * _ID_BYTES,
         )

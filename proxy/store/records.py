@@ -1,6 +1,7 @@
 """Claiming keys and reading records, and what shadow mode stores in place of claims."""
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -87,9 +88,14 @@ class Records:
         found = await asyncio.gather(*map(Batcher.submit, batchers, ids))
         return [each for each in found if each is not None and each.state is not State.EXPIRED]
 
-    async def find_by_digest(self, digests: list[RequestDigest], but: bytes) -> Record | None:
-        """A live record of the same request and account, other than the one with this id."""
-        return await self._digest_reads.submit((digests, but))
+    async def find_by_digest(
+        self, digests: Iterable[RequestDigest], asker: bytes, marks: str
+    ) -> Record | None:
+        """A live record of the same request and account, other than the one with the id `asker`.
+
+        A fence counts unless `marks`, with spaces between, names all the schemes behind it.
+        """
+        return await self._digest_reads.submit((digests, asker, marks))
 
     async def delete_if_expired(self, record_id: bytes) -> None:
         await self._deletions.of(record_id).submit(record_id)
@@ -161,17 +167,17 @@ class Records:
         return _in_order(ids, self._pause.sift(rows))
 
     async def _find_by_digest(
-        self, searches: list[tuple[list[RequestDigest], bytes]]
+        self, searches: list[tuple[Iterable[RequestDigest], bytes, str]]
     ) -> list[Record | None]:
         ranges = [
-            (number, asker, *bounds)
-            for number, (digests, asker) in enumerate(searches)
+            (number, asker, marks, *bounds)
+            for number, (digests, asker, marks) in enumerate(searches)
             for digest in digests
             for bounds in self._vault.ranges_like(digest)
         ]
-        number, asker, lowest, highest = zip(*ranges, strict=True)
+        number, asker, marks, lowest, highest = zip(*ranges, strict=True)
         statement = SQL["find_by_digest"](
-            number=number, asker=asker, lowest=lowest, highest=highest
+            number=number, asker=asker, marks=marks, lowest=lowest, highest=highest
         )
         rows = await self._database.fetch_everywhere(*statement, needs_all=True)
         found = {row[0]: _record_of(row[1:]) for row in self._pause.sift(rows)}

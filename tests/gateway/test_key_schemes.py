@@ -261,3 +261,16 @@ async def test_a_change_that_cannot_be_registered_is_not_applied(start, backend,
     assert (await proxy.reconfigure(**route(NEW)))["level"] == "error"
     [rule, _] = (await proxy.api("GET", "/api/rules")).json["rules"]
     assert rule["scope"] == ["header:authorization"]
+
+
+async def test_a_new_credential_meets_the_fence_at_a_proxy_that_has_not_heard_of_the_change(
+    start, backend
+):
+    """It hears within two seconds, and must give the same response either way."""
+    old, new = await start(**route(OLD)), await start(**route(OLD))
+    await change(new, **route(NEW))
+    assert (await new.pay("order-1", caller="expired", **shop())).status == 201
+    assert (await old.pay("order-1", caller="refreshed", **shop())).status == 409
+    # Under the old scheme this would be the same account, but that scheme did not claim the key.
+    assert (await new.pay("order-1", caller="another", **shop("b"))).status == 201
+    assert len(backend.received("order-1")) == 2

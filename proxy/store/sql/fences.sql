@@ -3,6 +3,8 @@
 --   terms       'fence'. A proxy that cannot read a record's terms neither replays nor frees it.
 --   attempt     changes at every write, so that a clean-up cannot undo a write that it did not see.
 --   keying      the marks of the schemes that claimed the records behind the fence.
+--   request_digest  that of the latest request, under the fence's own scheme. A retry with a new
+--               credential has another id, and finds the fence by this.
 --   answer      the ids of those records, end to end. Null once there are too many to list.
 --   expires_at  when to check on those records, plus 5,000 years. So the fence never expires, and
 --               the index on expiry finds the fences that are due with no index of their own.
@@ -18,18 +20,20 @@ batch AS (
         unnest(:attempt::uuid[]) AS attempt,
         unnest(:behind::bytea[]) AS behind,
         unnest(:marks::text[]) AS marks,
+        unnest(:request_digest::bytea[]) AS request_digest,
         unnest(:check_in_s::float8[]) AS check_in_s
 )
 INSERT INTO idempotency_records AS r (
-    id, attempt, keying, answer, terms, state, key, route, method, path, fingerprint,
+    id, attempt, keying, answer, request_digest, terms, state, key, route, method, path, fingerprint,
     claimed_at, completed_at, deadline_at, lease_until, expires_at
 )
-SELECT id, attempt, marks, behind, 'fence', 'in_flight', '', '', '', '', '',
+SELECT id, attempt, marks, behind, request_digest, 'fence', 'in_flight', '', '', '', '', '',
     clock.now, clock.now, '9000-01-01Z', '9000-01-01Z',
     clock.now + make_interval(years => 5000, secs => check_in_s)
 FROM clock, batch
 ON CONFLICT (id) DO UPDATE
 SET attempt = excluded.attempt,
+    request_digest = excluded.request_digest,
     keying = CASE
         WHEN position(excluded.keying IN r.keying) > 0 THEN r.keying
         ELSE r.keying || ' ' || excluded.keying
