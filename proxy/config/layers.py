@@ -110,6 +110,16 @@ class LayeredRule:
         for layer in reversed(self.layers):
             # `errors` is merged code by code. Every other field is replaced whole.
             values |= layer.values | {"errors": values["errors"] | layer.values.get("errors", {})}
+        # A preset's `free` outcomes are exceptions to its own `doubt_statuses`. They must not
+        # overrule a file that says for itself which statuses are doubt.
+        source = self.origin("outcomes")
+        if (
+            source
+            and "doubt_statuses" in source.written
+            and self.origin("doubt_statuses") is not source
+            and source.document.path in PRESET_FILES.values()
+        ):
+            values["outcomes"] = tuple(each for each in values["outcomes"] if each.then != "free")
         values["name"] = values.get("name") or values["path"].text
         # Nobody has said what such a request's key is called. But where requests are not compared,
         # as with webhooks, a key that was meant for something else could get a stranger's response.

@@ -78,6 +78,14 @@ async def test_therius_refuses_a_concurrent_copy_and_frees_the_key_on_its_errors
     assert (copy.status, copy.code, (await first).status) == (409, "in_progress", 201)
 
 
+async def test_a_files_own_doubt_statuses_beat_the_exception_in_therius(start, backend):
+    proxy = await start(preset="therius", defaults={"doubt_statuses": ["server_errors"]})
+    backend.script(answer(500, {"error": "boom"}))
+    key = new_key()
+    replies = [await proxy.pay(key, path="/payment/purchase") for _ in range(2)]
+    assert (replies[1].code, len(backend.ledger)) == ("outcome_unknown", 1)
+
+
 async def test_therius_usage_events(start, backend, database_url):
     proxy = await start(preset="therius")
 
