@@ -178,7 +178,10 @@ async def release(
     record: Id,
     reason: Reason,
     force: Annotated[
-        bool, typer.Option("--force", help="Even though its proxy may still send the request.")
+        bool,
+        typer.Option(
+            "--force", help="Even if its proxy may still send it, or it is known to have succeeded."
+        ),
     ] = False,
 ) -> Decided:
     """Free a key in doubt. If the payment did happen, its next retry charges again.

@@ -52,7 +52,7 @@ class PresetFile(Section):
     ] = setting(
         [],
         "The first route whose method and path match a request guards it. With none, here or in "
-        "the preset, every POST and PATCH that has a key is guarded.",
+        "the preset, every POST, PUT, PATCH and DELETE that has a key is guarded.",
     )
 
 

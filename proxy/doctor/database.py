@@ -331,7 +331,7 @@ def _encryption(census: Census, keys: Sequence[bytes]) -> Iterator[Finding]:
     if not keys:
         yield note(
             "encryption",
-            "Encryption is off, so whoever reads the database or a backup reads the answers. "
+            "Encryption is off, so whoever reads the database or a backup reads the responses. "
             f"In the clear: {_live_records(plain)}.",
             "Set encryption.keys; make a key with: openssl rand -base64 32",
         )
@@ -339,7 +339,7 @@ def _encryption(census: Census, keys: Sequence[bytes]) -> Iterator[Finding]:
         yield note(
             "encryption",
             f"From before encryption was turned on: {_live_records(plain)}.",
-            "Let them expire, or erase their answers with `records erase`.",
+            "Let them expire, or erase their responses with `records erase`.",
         )
 
     for position, known in enumerate(map(key_id, keys)):
@@ -355,7 +355,7 @@ def _encryption(census: Census, keys: Sequence[bytes]) -> Iterator[Finding]:
         yield error(
             "encryption-key-missing",
             f"A key that is not in encryption.keys (id {(unknown or b'').hex()}) is needed by "
-            f"{_live_records(use)}. Their retries are not forwarded, and get no stored answer.",
+            f"{_live_records(use)}. Their retries are not forwarded, and get no stored response.",
             "Put that key back, last in the list.",
         )
 

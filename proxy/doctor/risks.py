@@ -89,7 +89,7 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
     elif rule.probe is None:
         yield warning(
             "no-probe",
-            "there is no probe, so a key whose answer is lost stays in doubt until an operator "
+            "there is no probe, so a key whose response is lost stays in doubt until an operator "
             "settles it.",
             "Add a probe (docs/doubt.md), or alert on idempotency_in_doubt and settle by hand.",
         )
@@ -139,11 +139,6 @@ def _frees(rule: Rule, status: int) -> bool:
 
 _CREDENTIALS = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
 _SHORTEST_SECRET = 32  # RFC 7518, section 3.2
-_AFTER_A_REFRESH = {
-    "never": "is charged again",
-    "uuids": "gets caller_changed if its key holds a UUID, or else is charged again",
-    "always": "gets caller_changed in place of its answer",
-}
 
 
 def _callers(rule: Rule) -> Iterator[Finding]:
@@ -167,17 +162,21 @@ def _scope(rule: Rule) -> Iterator[Finding]:
     if not rule.key_scheme.scope:
         yield warning(
             "no-scope",
-            "there is no scope, so any caller who sends another's request gets its answer.",
+            "there is no scope, so any caller who sends another's request gets its response.",
             "Set scope to what identifies a caller, such as header:Authorization. With webhooks, "
             "which have one sender, accept this check.",
         )
     elif sources.intersection(VOUCHED):
         return
     elif "cookie" in sources or _CREDENTIALS.intersection(rule.key_scheme.scope):
+        is_checked = rule.credentials_change and rule.compare != "none"
+        result = "gets caller_changed in place of its response"
+        if not is_checked and rule.key_scheme.unique_keys != "always":
+            result = "can be charged again"
         yield note(
             "credential-scope",
             "the scope is a credential. A retry with a refreshed token is a new caller, and "
-            f"{_AFTER_A_REFRESH[rule.key_scheme.unique_keys]}.",
+            f"{result}.",
             "If tokens change between retries, use jwt and a jwt: scope, or authorize and an auth: "
             "scope.",
         )
@@ -229,7 +228,7 @@ def _token(check: Jwt) -> Iterator[Finding]:
         yield warning(
             "jwt-audience",
             "jwt has no audience, so a token that the issuer made for another service can fetch "
-            "its subject's stored answers.",
+            "its subject's stored responses.",
             "Set jwt.audience to what the backend demands.",
         )
     if check.secret is not None and len(check.secret) < _SHORTEST_SECRET:

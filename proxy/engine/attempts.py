@@ -179,7 +179,7 @@ class Attempt:
                 cause = "the proxy shut down before the backend answered"
         elif not isinstance(error, NoResponse):
             log.error("an attempt failed unexpectedly", error=describe(error))
-            cause = "the proxy failed while it waited for the answer"
+            cause = "the proxy failed while it waited for the response"
         # An unexpected error may have come from the write itself, so it proves nothing.
         if isinstance(error, NotSent | TimeoutError) and not self._forwarder.was_sent:
             log.warning("the backend is unreachable", **_log_fields(claim), cause=cause)

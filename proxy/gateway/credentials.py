@@ -108,7 +108,7 @@ class Credentials:
             is_needed = each.source == "auth" or each in rule.key_scheme.selectors
             if each.source != "jwt" and is_needed and not vouched[each]:
                 kind = "header" if each.source == "auth" else "member"
-                raise _unavailable(rule, f"its answer has no {each.name} {kind}")
+                raise _unavailable(rule, f"its response has no {each.name} {kind}")
         return vouched
 
 

@@ -36,11 +36,11 @@ _MAX_PIECES = 1024  # Arbitrary. Tiny pieces of a body cost more memory than the
 
 # What is logged, once for each route, with the setting that resolves it.
 _SHARED = (
-    "a request has no scope value; all such callers share their keys and answers",
+    "a request has no scope value; all such callers share their keys and responses",
     "set scope to what identifies a caller, and scope_required: true",
 )
 _SESSION = (
-    "a request with a Cookie and no scope value was refused, so that sessions share no answers",
+    "a request with a Cookie and no scope value was refused, so that sessions share no responses",
     "set scope: cookie:NAME, with the name of the session's cookie",
 )
 _UNPROTECTED = (

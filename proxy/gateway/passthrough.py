@@ -21,7 +21,7 @@ from proxy.telemetry import metrics
 # The usual details of these errors tell the caller to keep its key, but these requests have none.
 _FULL = "The proxy is at its limit and sent nothing."
 _UNREACHABLE = "The request did not reach the backend."
-_FAILED = "The backend's answer was lost, and the request may have taken effect."
+_FAILED = "The backend's response was lost, and the request may have taken effect."
 
 
 class ResponseListener(Protocol):

@@ -183,7 +183,7 @@ class OutboundClient:
         except TimeoutError:
             raise NoResponse(f"no answer in {request.timeout_s:g} s") from None
         if request.needs_body and len(content) > limit:
-            raise NoResponse(f"the answer is over {limit / 2**20:g} MiB")
+            raise NoResponse(f"the response is over {limit / 2**20:g} MiB")
         return Response(head.status, head.headers, bytes(content), head.reason)
 
     def close(self) -> None:

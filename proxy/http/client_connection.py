@@ -24,7 +24,7 @@ from proxy.messages import HOP_BY_HOP, Headers, tokens
 MAX_HEAD_BYTES = 2 * 1024 * 1024
 
 _ONE_WRITE_BYTES = 16 * 1024  # Linux's default send buffer, which a new socket takes at once
-_UNASKED = "the backend sent more than its answer"
+_UNASKED = "the backend sent more than its response"
 
 
 @dataclass(slots=True)
@@ -98,7 +98,7 @@ class ClientConnection(Peer):
         except ResponseLost as error:
             self.abort(str(error))
         except Malformed:
-            self.abort("the answer's chunks are malformed")
+            self.abort("the response's chunks are malformed")
 
     def _read_head(self, data: bytes) -> bytes:
         """Returns what is still to be read."""
@@ -106,10 +106,10 @@ class ClientConnection(Peer):
         data, self._partial_head = (self._partial_head + data).lstrip(b"\r\n"), b""
         end = after_empty_line(data, searched)
         if (end or len(data)) > MAX_HEAD_BYTES:
-            raise ResponseLost("the answer's headers are too large")
+            raise ResponseLost("the response's headers are too large")
         if not end:
             if not b"HTTP/".startswith(data[:5]):
-                raise ResponseLost("the answer is not valid HTTP")
+                raise ResponseLost("the response is not valid HTTP")
             self._partial_head = data
             return b""
         status, reason, headers, length, is_chunked, self._is_last = parse_head(data[:end])
@@ -175,7 +175,7 @@ class ClientConnection(Peer):
         elif self._is_tunnel:
             self._body.feed_eof()
         else:
-            self._fail("the answer was cut short")
+            self._fail("the response was cut short")
 
     def _fail(self, why: str) -> None:
         head, self._head = self._head, None
@@ -217,7 +217,7 @@ def parse_head(head: bytes) -> ParsedHead:
     head = head.replace(b"\n ", b" ").replace(b"\n\t", b" ")  # RFC 9112, section 5.2
     line = _STATUS_LINE.match(head)
     if line is None:
-        raise ResponseLost("the answer is not valid HTTP")
+        raise ResponseLost("the response is not valid HTTP")
     end_to_end, of_this_hop = _field_finders(_REQUIRED.get(line[2]))
     headers: Headers = end_to_end.findall(head)
     named, length, is_chunked, is_last = _read_hop(line[1] == b"0", *of_this_hop.findall(head))
@@ -252,11 +252,11 @@ def _read_hop(
     codings = set(hop.get(b"transfer-encoding", ())).difference(_NO_CODING)
     if codings:
         if codings != {b"chunked"}:
-            raise ResponseLost("the answer has a transfer coding other than chunked")
+            raise ResponseLost("the response has a transfer coding other than chunked")
         is_last |= lengths is not None
     elif lengths:
         number = _LENGTH.fullmatch(lengths[0])
         if number is None or len(set(lengths)) > 1:
-            raise ResponseLost("the answer's Content-Length is not one number")
+            raise ResponseLost("the response's Content-Length is not one number")
         length = int(number[1])
     return options - _OF_THIS_HOP, length, bool(codings), is_last

@@ -64,7 +64,7 @@ def without_description(has_preset: bool) -> Draft:
     if has_preset:
         return Draft()
     note = (
-        "Without a description, every POST and PATCH that has a key is guarded. Check `key` and "
+        "Without a description, every write that has a key is guarded. Check `key` and "
         "`scope`, and list the routes that must have a key."
     )
     return Draft({"key": USUAL_KEY, "scope": USUAL_SCOPE}, [], [note])
@@ -271,7 +271,7 @@ def _routes(by_route: _OverridesByRoute, is_required: bool | None) -> list[dict[
 
 
 _COMMENTS = {
-    "mode": "shadow only counts duplicates, and changes no answer",
+    "mode": "shadow only counts duplicates, and changes no response",
     "key": "where a request has its key",
     "required": "a request with no key goes unguarded, unless its route says otherwise",
     "scope": "who is calling; the same in each retry",
@@ -287,7 +287,7 @@ _FOR_PRODUCTION = """
 #   tokens: {oncall: "${ADMIN_TOKEN}"}
 """
 _ROUTES_TO_COME = """\
-# routes:  # the first match wins; any other POST or PATCH with a key in a header gets `defaults`
+# routes:  # the first match wins; any other write with a key in a header gets `defaults`
 #   - path: /payments
 #   - path: /payments/{id}/refunds"""
 

@@ -132,7 +132,7 @@ class Cors(Section):
         if ANY_ORIGIN in self.origins and self.credentials:
             raise ValueError(
                 'expected a list of origins with credentials, not "*", '
-                "or any site could read a shopper's answers"
+                "or any site could read a shopper's responses"
             )
         if ANY_ORIGIN in self.origins and len(set(self.origins)) > 1:
             raise ValueError('expected either "*" or a list of origins, not both')

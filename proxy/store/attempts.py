@@ -205,7 +205,7 @@ class Attempts:
             await asyncio.sleep(RETRY_PAUSE_S)
         if result.response is None:
             return False  # It can never be written. The lease will lapse, which leaves a doubt.
-        log.error("an answer could not be stored", route=claim.route, key=claim.key, bytes=size)
+        log.error("a response could not be stored", route=claim.route, key=claim.key, bytes=size)
         return await self._retry_until_written(result._replace(response=None), 0)
 
     async def _write_results(self, results: list[AttemptResult]) -> list[bool]:

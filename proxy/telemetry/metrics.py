@@ -80,7 +80,7 @@ DATABASE_UP = Gauge("idempotency_database_up", "1 if the database answered at th
 RELOAD_OK = Gauge(
     "idempotency_config_last_reload_successful", "0 while the file on disk is refused"
 )
-REQUEST_DURATION = _histogram("request", "From a guarded request's head to its answer", "route")
+REQUEST_DURATION = _histogram("request", "From a guarded request's head to its response", "route")
 UPSTREAM_DURATION = _histogram("upstream", "The backend's time for a guarded request", "route")
 DATABASE_DURATION = _histogram("database", "One statement, which may serve many requests")
 
