@@ -18,6 +18,7 @@ from benchmarks.parts import (
     citus,
     compare,
     doubts,
+    fleet,
     flood,
     keys,
     large,
@@ -50,6 +51,7 @@ PARTS = {
     "flood": (flood, None, 12),
     "overload": (overload, None, 12),
     "memory": (memory, None, None),
+    "fleet": (fleet, None, 15),
     "trips": (trips, None, None),
     "lone": (lone, 3, 2),
     "large": (large, 5, 4),
@@ -162,7 +164,8 @@ async def run_part(name, given, machine):
     print(f"\n## {name}: {summary(name)}", flush=True)
     began = time.monotonic()
     figures, verdicts = await part.run(options)
-    report.verdicts(verdicts)
+    if verdicts:
+        report.verdicts(verdicts)
     result = {
         "options": vars(options),
         "machine": machine,

@@ -3,6 +3,7 @@
 Each figure comes from a new process. Memory is what the work adds to its peak. Linux only.
 """
 
+import gzip
 import itertools
 import multiprocessing
 import os
@@ -89,13 +90,17 @@ SHAPES = {
     "XML, order lines": (XML, lambda size: xml(size, b"<a>", LINE, b"</a>")),
     "XML, empty elements": (XML, lambda size: xml(size, b"<a>", b"<b/>", b"</a>")),
     "XML, attributes": (XML, lambda size: xml(size, b"<a", b' b%x=""', b"/>")),
+    "JSON in gzip, order lines": (
+        JSON,
+        lambda size: gzip.compress(repeated(size, b"[", ITEM, b"0]")),
+    ),
     "Other bytes": ("application/octet-stream", os.urandom),
 }
 
 
 def measure(shape, size):
     content_type, make = SHAPES[shape]
-    body = Body(make(size), content_type)
+    body = Body(make(size), content_type, "gzip" if "gzip" in shape else "")
     this = multiprocessing.current_process()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, started = memory(this), time.process_time()

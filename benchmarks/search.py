@@ -52,6 +52,11 @@ async def measure(server_url, rows):
                 assert reply.status == 200, reply.body
             found = len(reply.json.get("records", reply.json.get("entries")))
             print(f"{name:26}{found:6}{statistics.median(times_ms):8.1f}{max(times_ms):9.1f}")
+        for name in ("--csv", "--json"):
+            started = time.perf_counter()
+            export = await proxy.cli("records", "audit", "--all", name)
+            assert export.stdout.count("key-") == len(range(1, rows + 1, 10)), export.stderr
+            print(f"records audit --all {name}: {time.perf_counter() - started:.1f} s")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from proxy.bodies.pool import ParsingPool
 from proxy.config import Settings
 from proxy.doubts.events import Notifier
 from proxy.doubts.probes.prober import Prober
-from proxy.engine.attempts import Attempts
+from proxy.engine.attempts import RunningAttempts
 from proxy.engine.guard import Guard
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.shadow import ShadowObserver
@@ -54,7 +54,7 @@ class Worker:
         self._credentials.apply(settings.rules)
 
         inspector = BodyInspector(store, pool, limits.response_body)
-        self._attempts = Attempts(store, inspector)
+        self._attempts = RunningAttempts(store, inspector)
         self._intake = Intake(inspector, self._credentials, backend, settings)
         guard = Guard(store, inspector, self._attempts, self._prober.ask_now)
         observer = ShadowObserver(store, inspector)
@@ -138,7 +138,7 @@ class Worker:
                 count=len(attempts.running),
             )
         else:
-            await self._store.attempts.give_back()
+            await self._store.attempts.free_uncertain()
         await asyncio.sleep(_POLL_S)  # The callers of those attempts still get their errors.
         self._server.close()
 

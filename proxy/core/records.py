@@ -97,7 +97,7 @@ class Claim:
     request_digest: RequestDigest | None = None
     # Until it is confirmed, it expires with its lease and leaves no doubt. See Guard._find_rival.
     is_tentative: bool = False
-    is_retry: bool = False  # It has taken over a record that was in doubt.
+    is_takeover: bool = False  # It has taken over a record that was in doubt.
     # The rest is filled in once it has won, so that it can be put back if the database loses it.
     claimed_at: float = 0  # the record's, in Unix time by the database's clock
     began_at: float = 0  # this attempt's, which is later if it is a retry

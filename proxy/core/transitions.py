@@ -93,6 +93,6 @@ def after(state: State, event: Event, *, same_attempt: bool = True) -> State | N
     return TRANSITIONS.get((state, event))
 
 
-def ending(event: Event, *, is_retry: bool) -> Event:
+def ending(event: Event, *, is_takeover: bool) -> Event:
     """An attempt's last event. A retry that had no effect says nothing of the attempt before it."""
-    return Event.LOSE_TRACK if is_retry and event is Event.NO_EFFECT else event
+    return Event.LOSE_TRACK if is_takeover and event is Event.NO_EFFECT else event

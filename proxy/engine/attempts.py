@@ -31,7 +31,7 @@ _RETRY_PAUSE_S = 0.25
 _RELEASED = "the key had been released"
 
 
-class Attempts:
+class RunningAttempts:
     """This worker's running attempts."""
 
     def __init__(self, store: Store, inspector: BodyInspector) -> None:
@@ -46,7 +46,7 @@ class Attempts:
     ) -> asyncio.Future[Reply]:
         """The caller's reply, which may be ready before the attempt ends."""
         if forwarder.has_caller_left:  # Nobody would learn of this payment.
-            self.store.attempts.disown(claim)
+            self.store.attempts.free_later(claim)
             raise Overloaded("caller_left")
         return Attempt(self, guarded, forwarder, claim, claimed_at).reply
 
@@ -74,7 +74,7 @@ class Attempts:
 class Attempt:
     def __init__(
         self,
-        attempts: Attempts,
+        attempts: RunningAttempts,
         guarded: GuardedRequest,
         forwarder: Forwarder,
         claim: Claim,

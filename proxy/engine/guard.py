@@ -9,7 +9,7 @@ from proxy.bodies import replays
 from proxy.core.decision import Step
 from proxy.core.records import AttemptResult, Claim, Record
 from proxy.core.transitions import Event
-from proxy.engine.attempts import Attempts
+from proxy.engine.attempts import RunningAttempts
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import Forwarder, GuardedRequest, Reply
 from proxy.errors import Overloaded, Problem, Unavailable
@@ -28,7 +28,7 @@ _RECENT_IDS = 65_536  # About twenty seconds of payments at full speed, in half 
 
 class Guard:
     def __init__(
-        self, store: Store, inspector: BodyInspector, attempts: Attempts, probe: ProbeNow
+        self, store: Store, inspector: BodyInspector, attempts: RunningAttempts, probe: ProbeNow
     ) -> None:
         self._store, self._inspector, self._attempts = store, inspector, attempts
         self._probe = probe
@@ -37,7 +37,7 @@ class Guard:
         self._recent_ids = array("q", [0]) * _RECENT_IDS
 
     async def handle(self, guarded: GuardedRequest, forwarder: Forwarder) -> Reply:
-        """Raises Problem or Unavailable, and has then sent nothing."""
+        """Raises Problem (which Overloaded is) or Unavailable, and has then sent nothing."""
         may_probe, waiting_since = guarded.rule.probe is not None, time.monotonic()
         while True:
             if forwarder.has_caller_left:
@@ -96,11 +96,11 @@ class Guard:
         raise identity.if_absent or Problem("key_unknown")
 
     def _require_no_pause(self, claim: Claim, sightings: int) -> None:
-        """A claim from before a pause may be lost, and the worker's check may have passed it by."""
+        """Frees a claim from before a pause. It may be lost, and was not yet remembered then."""
         try:
             self._store.pause.require_none_since(sightings)
         except Unavailable:
-            self._store.attempts.disown(claim)
+            self._store.attempts.free_later(claim)
             raise
 
     async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:
@@ -132,7 +132,7 @@ class Guard:
         return record or claim
 
     async def _find_rival(self, guarded: GuardedRequest, claim: Claim) -> Record | None:
-        """Looks for a record of this request at another id, and gives the claim back to it.
+        """Looks for a record of this request at another id, and frees the claim if there is one.
 
         The claim is already committed, so two requests that race cannot both miss each other. But
         until its fences stand, another proxy may be forwarding the key, and a probe could take that
@@ -154,7 +154,7 @@ class Guard:
             elif claim.is_tentative and not await attempts.confirm(claim):
                 raise Unavailable("the claim's lease ran out before it could be confirmed")
         except (Unavailable, Overloaded):
-            attempts.disown(claim)
+            attempts.free_later(claim)
             raise
         return rival
 

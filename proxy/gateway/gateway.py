@@ -200,7 +200,7 @@ async def _send(
 
 
 def _is_browser(incoming: IncomingRequest) -> bool:
-    """Whether a person will see the response. Some SDKs accept text/html too, but none this."""
+    """Whether a person will see the response. Some SDKs accept HTML, but none XHTML."""
     return "application/xhtml+xml" in incoming.headers.get("Accept", "")
 
 

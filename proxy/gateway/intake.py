@@ -70,7 +70,7 @@ class Intake:
         self._inspector, self._credentials, self._backend = inspector, credentials, backend
         self._limits, self._upstream = settings.limits, upstream_mark(settings.upstream.url)
         self._warned: set[tuple[str, str]] = set()
-        self.is_open = False  # until the database has been migrated and the rules have joined
+        self.is_open = False  # until the database is migrated and has this proxy's route table
 
     async def read(
         self, incoming: IncomingRequest, rule: Rule, reservation: Reservation

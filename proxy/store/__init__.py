@@ -16,8 +16,9 @@ these layers on its way to the server:
 
 On the way, vault.py encrypts what is stored, and clock.py supplies the time.
 
-Every failure is raised as `Unavailable`. If its `maybe_committed` is true, the statement may have
-taken effect, or may still do so. The proxy never forwards a request on such a claim.
+A full queue raises `Overloaded`, and every other failure `Unavailable`. If its `maybe_committed` is
+true, the statement may have taken effect, or may still do so. The proxy never forwards a request on
+such a claim.
 """
 
 from proxy.errors import Unavailable

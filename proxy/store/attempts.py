@@ -61,7 +61,7 @@ class Attempts:
         nodes = self._database.node_numbers
         return [
             Job(self._renew_due, self._lease_s / 4, for_each=nodes),
-            Job(partial(self.give_back, MAX_ROWS), RETRY_PAUSE_S, rest=0, for_each=nodes),
+            Job(partial(self.free_uncertain, MAX_ROWS), RETRY_PAUSE_S, rest=0, for_each=nodes),
         ]
 
     async def confirm(self, claim: Claim) -> bool:
@@ -105,7 +105,7 @@ class Attempts:
         """Like `end`, but tries only once. It is for a claim that was never held."""
         return await self._results.of(result.claim.id).submit(result)
 
-    def disown(self, claim: Claim) -> None:
+    def free_later(self, claim: Claim) -> None:
         """Frees, in the background, a claim that may be committed but was never forwarded."""
         if len(self._uncertain) >= _MAX_UNCERTAIN:
             del self._uncertain[next(iter(self._uncertain))]
@@ -146,7 +146,7 @@ class Attempts:
             return await self.renew(claims[:half]) | await self.renew(claims[half:])
         return {attempt for (attempt,) in renewed}
 
-    async def give_back(self, limit: int = _MAX_UNCERTAIN, node: int | None = None) -> None:
+    async def free_uncertain(self, limit: int = _MAX_UNCERTAIN, node: int | None = None) -> None:
         """Tries once more to free the uncertain claims that have waited longest for a try."""
         node_of, uncertain = self._database.node_of, self._uncertain.values()
         on_node = (each for each in uncertain if node in (None, node_of(each[0].id)))
@@ -211,7 +211,9 @@ class Attempts:
     async def _write_results(self, results: list[AttemptResult]) -> list[bool]:
         by_event: dict[Event, list[AttemptResult]] = {}
         for each in sorted(results, key=lambda each: each.claim.id):
-            by_event.setdefault(ending(each.event, is_retry=each.claim.is_retry), []).append(each)
+            by_event.setdefault(ending(each.event, is_takeover=each.claim.is_takeover), []).append(
+                each
+            )
         changed = set()
         for event, batch in by_event.items():
             written = await self._database.fetch_at_once(*self._statement_for(event, batch))

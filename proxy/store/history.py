@@ -170,7 +170,7 @@ class History:
 
     def note_result(self, result: AttemptResult) -> None:
         """Call it before the result is written, or a freed key could be taken for a lost one."""
-        if ending(result.event, is_retry=result.claim.is_retry) is Event.NO_EFFECT:
+        if ending(result.event, is_takeover=result.claim.is_takeover) is Event.NO_EFFECT:
             self._running.pop(result.claim.attempt, None)
 
     def note_end(self, result: AttemptResult, ended_at: float, was_recorded: bool) -> None:

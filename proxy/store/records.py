@@ -30,7 +30,7 @@ class Records:
     def __init__(self, database: Nodes, vault: Vault, attempts: Attempts, pause: Pause) -> None:
         self._pause = pause
         self._database, self._vault, self._attempts = database, vault, attempts
-        self._claims = Batchers(database, self._claim_or_read, self._give_back_if_won)
+        self._claims = Batchers(database, self._claim_or_read, self._free_if_won)
         self._reads = Batchers(database, self._read)
         self._digest_reads = Batcher(self._find_by_digest, database.timeout_s)
         self._deletions = Batchers(database, self._delete_expired)
@@ -57,7 +57,7 @@ class Records:
         """Claims a record that is in doubt, under the policy that the record was made with."""
         if (policy := doubtful.policy) is None:
             return None
-        claim = replace(retry, id=doubtful.id, policy=policy, is_retry=True)
+        claim = replace(retry, id=doubtful.id, policy=policy, is_takeover=True)
         statement = SQL["take_over_if_doubtful"](
             id=claim.id,
             doubtful_attempt=doubtful.attempt,
@@ -70,7 +70,7 @@ class Records:
             rows = await self._database.fetch(*statement)
         except Unavailable as error:
             if error.maybe_committed:
-                self._attempts.disown(claim)
+                self._attempts.free_later(claim)
             raise
         if not rows:
             return None
@@ -136,11 +136,11 @@ class Records:
         except Unavailable as error:
             if error.maybe_committed:
                 for claim in sent:
-                    self._attempts.disown(claim)
+                    self._attempts.free_later(claim)
             raise
         except MemoryError:
             if len(claims) == 1:  # A larger batch is sent again in halves.
-                self._attempts.disown(claims[0])
+                self._attempts.free_later(claims[0])
             raise
         found: dict[bytes, Claim | Record] = {}
         for row in self._pause.sift(rows):
@@ -158,9 +158,9 @@ class Records:
                 found[claim.id] = _record_of(row)
         return [found.get(claim.id) for claim in claims]
 
-    def _give_back_if_won(self, claim: Claim, outcome: Claim | Record | None) -> None:
+    def _free_if_won(self, claim: Claim, outcome: Claim | Record | None) -> None:
         if outcome is claim:
-            self._attempts.disown(claim)
+            self._attempts.free_later(claim)
 
     async def _read(self, ids: list[bytes]) -> list[Record | None]:
         rows = await self._database.fetch_at_once(*SQL["read"](ids=ids))

@@ -27,7 +27,7 @@ class Retention:
         self._has_warned = False
 
     def jobs(self) -> list[Job]:
-        return [Job(self._sweep_records, every_s=1), Job(self._prune_history, every_s=5)]
+        return [Job(self._sweep_records, every_s=1), Job(self._prune_audit_and_events, every_s=5)]
 
     async def sweep(self, limit: int) -> int:
         counts = await self._database.fetch_everywhere(*SQL["sweep_expired"](limit=limit))
@@ -47,7 +47,7 @@ class Retention:
         metrics.SWEPT.inc(swept := await self.sweep(BATCH_ROWS))
         return swept >= BATCH_ROWS
 
-    async def _prune_history(self) -> bool:
+    async def _prune_audit_and_events(self) -> bool:
         if lost := await self.drop_undelivered(GIVE_UP_AFTER_S):
             metrics.EVENTS.labels("dropped").inc(lost)
             log.error("gave up on events that were not delivered in a week", events=lost)

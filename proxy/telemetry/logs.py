@@ -39,10 +39,6 @@ class Logger:
         self.levels: tuple[str, ...] = _LEVELS
         self.render = _as_text
 
-    def debug(self, event: str, /, **fields: Any) -> None:
-        if "debug" in self.levels:
-            _sink().write(self.render("debug", event, fields), may_wait=True)
-
     def info(self, event: str, /, **fields: Any) -> None:
         if "info" in self.levels:
             _sink().write(self.render("info", event, fields), may_wait=True)

@@ -10,19 +10,11 @@ from tests.rig import Gate, answer, eventually, half_answer, raw, reset, sql
 SHORT_LEASE = {"lease": "1s"}
 
 
-async def gets(proxy, key, code):
+async def wait_for_code(proxy, key, code):
     async def has_code():
         return (await proxy.pay(key)).code == code
 
     await eventually(has_code)
-
-
-async def replay_of(proxy, key):
-    async def replay():
-        reply = await proxy.pay(key)
-        return reply.replayed and reply
-
-    return await eventually(replay)
 
 
 async def test_an_unknown_outcome_holds_the_key_past_its_ttl(start, backend):
@@ -72,7 +64,7 @@ async def test_an_attempt_outlives_its_caller_and_many_leases(start, backend, da
         return (await sql(database_url, renewed))[0][0]
 
     await eventually(leases_were_renewed)
-    await gets(proxy, "timed-out", "in_progress")
+    await wait_for_code(proxy, "timed-out", "in_progress")
     gate.open()
     for key, path in (("timed-out", "/payments"), ("hung-up", "/patient")):
 
@@ -126,10 +118,10 @@ async def test_a_silent_owner_leaves_doubt_which_only_it_can_clear(start, backen
     await killed.kill()
     await asyncio.gather(lost, return_exceptions=True)
     for key in ("lost", "paid", "refused"):
-        await gets(other, key, "outcome_unknown")
+        await wait_for_code(other, key, "outcome_unknown")
 
     paused.signal(SIGCONT)
-    await gets(other, "paid", "in_progress")
+    await wait_for_code(other, "paid", "in_progress")
     gate.open()
     refusal.open()
     assert (await paid).body == (await other.pay("paid")).body

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.bodies.fingerprint import examine, fingerprint
 from proxy.bodies.pool import ParsingPool
-from proxy.engine.attempts import Attempts
+from proxy.engine.attempts import RunningAttempts
 from proxy.engine.capacity import Capacity, Reservation
 from proxy.engine.guard import Guard
 from proxy.engine.inspector import BodyInspector
@@ -20,12 +20,12 @@ from tests.rig import PATIENCE, eventually, sql
 from tests.rules.support import UUID, identity, keying, rule, sources
 
 
-class Till:
+class Engine:
     """A forwarder to a backend that is a list."""
 
     def __init__(self, store):
         inspector = BodyInspector(store, ParsingPool(), 10**6)
-        self.attempts, self.room = Attempts(store, inspector), Capacity(1000, 10**6)
+        self.attempts, self.capacity = RunningAttempts(store, inspector), Capacity(1000, 10**6)
         self.guard = Guard(store, inspector, self.attempts, probe=None)
         self.ledger, self.mishaps = [], []
         self.has_caller_left = False
@@ -46,14 +46,14 @@ class Till:
         its_rule = its_rule or rule()
         request = Request("POST", "/", "", sources(key).headers, Body(body), "shop.example")
         digest = fingerprint("POST", "/", "", examine(request.body, its_rule.policy).digest)
-        ticket = Reservation(self.room, its_rule, sources(key, **headers))
+        reservation = Reservation(self.capacity, its_rule, sources(key, **headers))
         who = identity(its_rule, key, **headers)
         try:
-            ticket.reserve_slot()
-            call = GuardedRequest(its_rule, request, who, digest, {}, ticket, NO_TRACE, {})
+            reservation.reserve_slot()
+            call = GuardedRequest(its_rule, request, who, digest, {}, reservation, NO_TRACE, {})
             return await self.guard.handle(call, self)
         finally:
-            ticket.release()
+            reservation.release()
 
 
 @pytest.fixture
@@ -64,72 +64,72 @@ async def store(database_url):
 
 
 @pytest.fixture
-async def till(store):
-    return Till(store)
+async def engine(store):
+    return Engine(store)
 
 
-async def test_a_payment_a_replay_and_a_doubt(till):
-    first, again = await till.pay("paid"), await till.pay("paid")
+async def test_a_payment_a_replay_and_a_doubt(engine):
+    first, again = await engine.pay("paid"), await engine.pay("paid")
     assert (first.outcome, again.outcome) == ("forwarded", "replayed")
     assert first.response.body == again.response.body
-    assert (await till.pay("paid", body=b"2")).outcome == "key_reused"
+    assert (await engine.pay("paid", body=b"2")).outcome == "key_reused"
 
-    till.mishaps = [NotSent("refused"), ResponseLost("reset")]
-    outcomes = [(await till.pay("lost")).outcome for _ in range(3)]
+    engine.mishaps = [NotSent("refused"), ResponseLost("reset")]
+    outcomes = [(await engine.pay("lost")).outcome for _ in range(3)]
     assert outcomes == ["upstream_unreachable", "upstream_failed", "outcome_unknown"]
-    assert len(till.ledger) == 2
-    assert (till.room.slots.used, till.attempts.running) == (0, set())
+    assert len(engine.ledger) == 2
+    assert (engine.capacity.slots.used, engine.attempts.running) == (0, set())
 
 
-async def test_having_claimed_a_key_is_only_a_hint(till, database_url):
-    await till.pay("k")
+async def test_having_claimed_a_key_is_only_a_hint(engine, database_url):
+    await engine.pay("k")
     await sql(database_url, "DELETE FROM idempotency_records")
-    assert [(await till.pay("k")).outcome for _ in range(2)] == ["forwarded", "replayed"]
+    assert [(await engine.pay("k")).outcome for _ in range(2)] == ["forwarded", "replayed"]
 
 
-async def test_of_two_credentials_racing_on_a_unique_key_one_pays(till):
+async def test_of_two_credentials_racing_on_a_unique_key_one_pays(engine):
     unique = rule(keying=keying(unique_keys="uuids"))
-    racers = (till.pay(UUID, unique, authorization=each) for each in "ab")
+    racers = (engine.pay(UUID, unique, authorization=each) for each in "ab")
     paid, refused = await asyncio.gather(*racers, return_exceptions=True)
     assert (paid.outcome, refused.code) == ("forwarded", "caller_changed")
 
 
-async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(till, store, database_url):
-    paying = asyncio.create_task(till.pay("k"))
+async def test_a_caller_who_leaves_during_the_claim_is_not_forwarded(engine, store, database_url):
+    paying = asyncio.create_task(engine.pay("k"))
     await asyncio.sleep(0)  # it has sent its claim
-    till.has_caller_left = True
+    engine.has_caller_left = True
     with pytest.raises(Overloaded):
         await paying
     assert await sql(database_url, "SELECT FROM idempotency_records")
-    await store.attempts.give_back()
-    assert not till.ledger and not await sql(database_url, "SELECT FROM idempotency_records")
+    await store.attempts.free_uncertain()
+    assert not engine.ledger and not await sql(database_url, "SELECT FROM idempotency_records")
 
 
-async def test_a_tenant_that_hangs_is_shed_but_gets_its_replays_and_others_pay(till):
-    till.room = Capacity(40, 10**6)
-    await till.pay("paid", authorization="hog")
-    till.is_open.clear()
-    flood = [asyncio.create_task(till.pay(f"k{n}", authorization="hog")) for n in range(100)]
-    await eventually(lambda: sum(each.done() for each in flood) + len(till.ledger) - 1 == 100)
+async def test_a_tenant_that_hangs_is_shed_but_gets_its_replays_and_others_pay(engine):
+    engine.capacity = Capacity(40, 10**6)
+    await engine.pay("paid", authorization="hog")
+    engine.is_open.clear()
+    flood = [asyncio.create_task(engine.pay(f"k{n}", authorization="hog")) for n in range(100)]
+    await eventually(lambda: sum(each.done() for each in flood) + len(engine.ledger) - 1 == 100)
     assert {type(each.exception()) for each in flood if each.done()} == {Overloaded}
-    assert 34 <= len(till.ledger) - 1 < 40
+    assert 34 <= len(engine.ledger) - 1 < 40
 
-    assert (await till.pay("paid", authorization="hog")).outcome == "replayed"
-    waiting = await till.pay("k0", rule(wait="10m"), authorization="hog")
+    assert (await engine.pay("paid", authorization="hog")).outcome == "replayed"
+    waiting = await engine.pay("k0", rule(wait="10m"), authorization="hog")
     assert waiting.outcome == "in_progress"
-    sent, other = len(till.ledger), asyncio.create_task(till.pay("k", authorization="other"))
-    await eventually(lambda: len(till.ledger) > sent)
-    till.is_open.set()
+    sent, other = len(engine.ledger), asyncio.create_task(engine.pay("k", authorization="other"))
+    await eventually(lambda: len(engine.ledger) > sent)
+    engine.is_open.set()
     assert (await other).outcome == "forwarded"
     await asyncio.wait(flood)
 
 
-async def test_a_record_that_cannot_be_read_is_refused_alone_and_stays(till, database_url):
-    till.mishaps = [ResponseLost("reset")]
+async def test_a_record_that_cannot_be_read_is_refused_alone_and_stays(engine, database_url):
+    engine.mishaps = [ResponseLost("reset")]
     for key in ("odd doubt", "odd"):
-        await till.pay(key)
+        await engine.pay(key)
     await sql(database_url, """UPDATE idempotency_records SET terms = '{"from": "later"}'""")
-    replies = await asyncio.gather(*map(till.pay, ("a", "odd", "b", "odd doubt")))
+    replies = await asyncio.gather(*map(engine.pay, ("a", "odd", "b", "odd doubt")))
     assert [reply.outcome for reply in replies] == [
         *("forwarded", "response_unavailable"),
         *("forwarded", "outcome_unknown"),

@@ -48,7 +48,7 @@ async def test_the_account_owns_the_key_whatever_its_token(start, backend):
     backend.script(gate)
     running = asyncio.create_task(proxy.pay("open", caller="new"))
     await gate.reached()
-    assert (await proxy.pay("open", caller="old")).status == 401  # not 409, which would tell
+    assert (await proxy.pay("open", caller="old")).status == 401  # A 409 would reveal the key.
     gate.open()
     assert (await running).status == 201
 

@@ -223,7 +223,7 @@ async def test_accepting_a_change_forgets_the_earlier_schemes_and_their_fences(s
     assert (await proxy.pay("key", **shop())).status == 201  # the risk that was accepted
 
 
-async def test_a_record_that_only_also_look_up_claimed_is_found_without_it(start, backend):
+async def test_a_record_is_found_after_also_look_up_is_removed(start, backend):
     optional = {"required": False}
     proxy = await start(**route(optional, {"also_look_up": {"key": "body:reference"}}))
     first = await proxy.pay(None)

@@ -10,7 +10,7 @@ ROWS = "SELECT xmin::text, * FROM idempotency_records ORDER BY key"
 
 
 async def counted(proxy, **expected):
-    """Counting may follow the answer."""
+    """Waits, since the counters are updated after the response."""
 
     async def holds():
         name = "idempotency_shadow_total"

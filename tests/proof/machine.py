@@ -135,17 +135,17 @@ class Records(RuleBasedStateMachine):
             response = {"status": 201, "response": response_of(201, claim.attempt)}
             response = response if event is Event.SUCCEED else {}
             steps.append(self.store.attempts.end(AttemptResult(claim, event, **response)))
-            event = ending(event, is_retry=claim.is_retry)
+            event = ending(event, is_takeover=claim.is_takeover)
             allowed.append(expected.apply(event, claim.attempt, **response))
         assert self.together(steps) == allowed
 
     @rule(lags=lags)
-    def give_back(self, lags):
+    def free_uncertain(self, lags):
         proxy = self.stores[1]
         for expected, claim, _ in self.attempts(lags):
-            proxy.attempts.disown(claim)
-            expected.apply(ending(Event.NO_EFFECT, is_retry=claim.is_retry), claim.attempt)
-        self.run(proxy.attempts.give_back())
+            proxy.attempts.free_later(claim)
+            expected.apply(ending(Event.NO_EFFECT, is_takeover=claim.is_takeover), claim.attempt)
+        self.run(proxy.attempts.free_uncertain())
         proxy.attempts._uncertain.clear()  # or it would give them back again in a later step
 
     # Probes and operators

@@ -37,7 +37,11 @@ STEPS = [
     step("add_a_shadow_answer", KEYS[-1], "hold"),
     step("hand_out_probes"),
     step("sweep"),
-    *(step(name, lags) for name in ("retry", "renew", "give_back") for lags in (CURRENT, STALE)),
+    *(
+        step(name, lags)
+        for name in ("retry", "renew", "free_uncertain")
+        for lags in (CURRENT, STALE)
+    ),
     *(end(lags, event) for event in LAST_WORDS for lags in (CURRENT, STALE)),
     *(step("decide", lags, action) for action in DECISIONS for lags in (CURRENT, STALE)),
 ]

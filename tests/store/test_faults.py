@@ -37,7 +37,7 @@ async def test_a_claim_that_lands_after_the_first_clean_up_is_freed(link, databa
             with pytest.raises(Unavailable):
                 await store.records.claim(new_claim("late-key"))
         await patiently(lambda: store.records.read(b"any"))
-        await store.attempts.give_back()
+        await store.attempts.free_uncertain()
 
         await trap.deliver()
         await reaches(database_url, "late-key", "in_flight")
@@ -46,9 +46,9 @@ async def test_a_claim_that_lands_after_the_first_clean_up_is_freed(link, databa
 
 
 async def test_giving_back_spares_the_claim_that_won_instead(store):
-    store.attempts.disown(new_claim("key"))
+    store.attempts.free_later(new_claim("key"))
     winner = await store.win("key")
-    await store.attempts.give_back()
+    await store.attempts.free_uncertain()
     assert await store.attempts.end(success(winner))
 
 
@@ -61,7 +61,7 @@ async def test_a_takeover_whose_acknowledgement_is_lost_returns_to_doubt(link, d
         with pytest.raises(Unavailable):
             await store.records.take_over(await store.records.read(first.id), second)
         assert await states(database_url) == {"key": "in_flight"}
-        await store.attempts.give_back()
+        await store.attempts.free_uncertain()
         assert await states(database_url) == {"key": "in_doubt"}
 
 
@@ -70,8 +70,8 @@ async def test_uncertain_claims_are_bounded_and_the_oldest_stays_taken(
 ):
     monkeypatch.setattr(attempts, "_MAX_UNCERTAIN", 2)
     for key in ("oldest", "middle", "newest"):
-        store.attempts.disown(await store.win(key))
-    await store.attempts.give_back()
+        store.attempts.free_later(await store.win(key))
+    await store.attempts.free_uncertain()
     assert await states(database_url) == {"oldest": "in_flight"}
 
 
