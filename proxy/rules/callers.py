@@ -45,42 +45,51 @@ def _names(*patterns: str) -> re.Pattern[str]:
 
 # These differ at every try, or describe the client program. They never count.
 _NEVER = _names(
-    r"signature|<sign?>|hmac|nonce|csrf|xsrf|forgery|verificationtoken|captcha|turnstile",
+    r"(signature|<sign?>|hmac)(?!.*(key|user|client))",  # x-hmac-access-key names the signer.
+    r"nonce|one-?time|csrf|xsrf|forgery|verificationtoken|captcha|turnstile",
     r"<dpop>|<otp>|postman-token|idempoten|user-agent|^sec-",
 )
 # These change between honest retries whatever else their names hold, as x-fapi-customer-ip-address,
 # x-fapi-auth-date and x-ms-client-request-id do.
 _ADDRESS_TIME_OR_TRACE = _names(
-    r"<ip(v[46])?>|<date>|time(stamp|out|zone)?>|<(request|correlation|interaction|invocation)-?id>",
+    r"<(client)?ip(v[46])?>|(ssl|tls)[-_]session",
+    r"<date>|<time>|time$|time(stamp|out|zone)>",
+    r"<(req|request|correlation|interaction|invocation)[-_]?([ug]u)?id>",
     r"trace|<span|telemetry|retry|retries|attempt",
 )
 _SAYS_WHO_IS_CALLING = _names(
     r"auth(?!ority)|token|key|secret|credential|passw|jwt|assertion|oidc|sess|<sid>|login|logged",
     r"user|<uid>|<sub>|subject|principal|identity|email|remember|consumer|customer|on-behalf",
-    r"account|<acct>|merchant|tenant|<org>|organi[sz]ation|company|workspace|partner|seller|vendor",
-    r"<shop>|<store>|<(client|app|application|project)[-_]?id>|cert|<dn>|<ssl[-_]client>",
+    r"account|merchant|tenant|organi[sz]ation|company|workspace|partner|seller|vendor",
+    r"<(acct|org|shop|store|team|business|member|caller)(id)?>|^\.aspnet.*cookie",
+    r"<(client|app|application|project)[-_]?id>|cert|<dn>|<ssl[-_]client>",
 )
 _KNOWN_TO_CHANGE = _names(
-    r"^(content-|accept)",
+    r"^(content-|accept|x-amz-content-)|^(repr-)?digest$",
     # Transport and caching.
     r"^(connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|priority|pragma)$",
     r"^(cache-control|early-data|http2-settings|proxy-connection|upgrade-insecure-requests)$",
     # Tracing.
-    r"baggage|<b3>|newrelic|datadog|instana|dynatrace|^sw8|^x-ot-|^request-context$",
+    r"baggage|<b3>|newrelic|datadog|instana|dynatrace|^sw8|^x-ot-|^(request|correlation)-context$",
+    r"^(x-unique-id|rndr-id|singularityheader)$",  # HAProxy, Render and AppDynamics.
     # Forwarding, by proxies, meshes and CDNs.
     r"forwarded|^via$|cdn-loop|^x-(original|envoy|azure|arr|fd|vercel|varnish|amz-cf|appengine)",
     r"^(cf|cloudfront|fastly|fly|akamai|l5d|heroku)-|^x-(request|queue)-start$|^x-(timer|scheme)$",
+    r"<port>|remote[-_]addr|^x-cf-instance|rate-?limit",
     # What SDKs count and measure.
-    r"^amz-sdk-|^x-stainless-|redeliver",
+    r"^amz-sdk-|^x-stainless-|^x-goog-api-client$|redeliver",
 )
 # Analytics, fraud checks and load balancers renew these cookies by themselves. Some have "session"
-# or "user" in their names, but no backend tells its callers apart by them.
+# or "user" in their names, but no backend tells its callers apart by them. Each pattern must be
+# narrow, since Rails names its session cookie after the application, as in `_gateway_session`.
 _THIRD_PARTY_COOKIE = _names(
-    r"^(_ga|_gid|_gcl|_fbp|_hj|_dd_s|_uet|_cl[cs]k|__cf|_cfuvid|cf_clearance|__stripe_|awsalb)",
-    r"^(ai_session|ai_user|ajs_|sbjs_|intercom-|amp_|mp_)",
+    r"^_(ga[ct]?|gid|gcl|fbp|dd_s|uet[sv]id|cl[cs]k|cfuvid)>|^_hj(?!.*_session$)",
+    r"^(__cf|cf_clearance|__stripe_|awsalb|ai_session|ai_user|ajs_|sbjs_|intercom-)",
+    r"^amp_(mktg_)?[0-9a-f]{6}|^mp_.*mixpanel",
 )
 _CERTIFICATE = _names(r"cert|<ssl[-_]client>")
-_CERTIFICATE_NAME = _names(r"subject|<dn>|<cn>|<uri>|<san>")
+_CERTIFICATE_NAME = _names(r"^(?!.*(issuer|<i>)).*(subject|<dn>|<cn>|<uri>|<san>)")
+_XFCC = "x-forwarded-client-cert"
 _XFCC_NAMES = re.compile(r'(?:^|[;,])\s*((?:subject|uri)=(?:"(?:[^"\\]|\\.)+"|[^;,"]+))', re.I)
 _AUTH_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9-]{0,23}) ")
 
@@ -193,10 +202,12 @@ def _reduce_certificates(values: dict[str, list[str]]) -> None:
             naming[name] = values[name]
         elif subjects := [subject for each in values[name] for subject in _subjects_in(each)]:
             naming[name] = subjects
-    if naming:  # Otherwise a hash or a serial number is all there is to go by.
+    # With no name, a hash or a serial number is all there is to go by. A mesh's own header may name
+    # just the gateway that passed the request on, so it stands in for no other.
+    if naming.keys() - {_XFCC}:
         for name in names:
             del values[name]
-        values.update(naming)
+    values.update(naming)
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,7 @@ KeySpelling = Literal["exact", "lenient"]
 UniqueKeys = Literal["never", "uuids", "always"]
 
 _SELECTOR_FIELDS = ("key", "scope", "namespace")
-_CREDENTIAL = re.compile("authorization|key|token|jwt|secret|session", re.IGNORECASE)
+_CREDENTIAL = re.compile("authorization|key|token|jwt|secret|session|^cookie$", re.IGNORECASE)
 _DEFAULT_SCOPE = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
 
 

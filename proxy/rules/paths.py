@@ -16,6 +16,8 @@ from proxy.templates import PLACEHOLDER
 
 _READ_DIFFERENTLY = re.compile(r"[%;#\\]|/\.")
 _ANY_SLASH = re.compile(r"/|\\|%2f|%5c", re.IGNORECASE)
+# A servlet container adds this to links, and removes it before the application sees the path.
+_SESSION_ID = re.compile(r";jsessionid=[^/;]*", re.IGNORECASE)
 
 
 def readings(path: str, cuts: Sequence[str] = ("raw", "decoded", "")) -> list[list[str]]:
@@ -197,7 +199,7 @@ class PathPattern:
 
     def segments_as_sent(self, path: str) -> list[str] | None:
         """The segments of a path that matches, with any `;` or `#` left in the names' values."""
-        for segments in readings(path.replace("#", "%23"), cuts=[""]):
+        for segments in readings(_SESSION_ID.sub("", path).replace("#", "%23"), cuts=[""]):
             for at, texts in enumerate(self._texts()[: len(segments)]):
                 if not _share_a_segment((segments[at].casefold(),), texts):
                     segments[at] = re.split("[;#]", segments[at])[0]
