@@ -112,6 +112,21 @@ def test_a_near_match_is_no_match(item, verdict):
     assert verdict_of(item, asked) == verdict
 
 
+def test_another_orders_payment_is_not_stored_from_a_list_or_a_wrapper():
+    def verdict(data, pick, **fields):
+        return verdict_of({"data": data}, [Asked((("reference",),), ("A-1",))], pick=pick, **fields)
+
+    ours, theirs = ({"reference": each, "charge": {"id": 1}} for each in ("A-1", "A-17"))
+    any_paid = [{"then": "store", "body": {"*.status": "paid"}}]
+    mixed = [theirs | {"status": "paid"}, ours | {"status": "failed"}]
+    assert verdict(mixed, "data", outcomes=any_paid) == "unclear"
+    for pick in (None, "data", "data.0.charge"):
+        assert (verdict([ours], pick), verdict([theirs, ours], pick)) == ("found", "unclear")
+    assert (verdict(ours, None), verdict(theirs, None)) == ("found", "unclear")
+    assert verdict([theirs, ours], "data.*") == verdict([theirs, ours], "data.*.charge") == "found"
+    assert verdict(ours | {"customer": {"reference": "C-1"}}, None) == "found"
+
+
 def test_not_found_needs_the_whole_answer():
     def verdict(items, pick="data.0", link=b"", **members):
         body = {"data": [{"s": each} for each in items], **members}

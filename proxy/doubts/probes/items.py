@@ -26,18 +26,26 @@ def parse(text: str) -> Any:
 
 
 def why_another(item: Any, asked: Sequence[Asked]) -> str | None:
-    """Why the item is only a near match, as `A-17` is in a search for `A-1`."""
+    """Why the item is only a near match, as `A-17` is in a search for `A-1`.
+
+    A list, or a wrapper such as `{"data": ...}`, is stored whole, so all that it holds must match.
+    """
+    if not isinstance(item, dict | list):
+        return None
+    is_wrapper = not shows_operation(item)
     for paths, spellings in asked:
         # An `id` is usually the backend's own, whatever the request meant by that name.
         paths = tuple(path for path in paths if _plain(path[-1]) != "id")
         if present := [path for path in paths if _at(item, path) or _at(item, path[-1:])]:
+            is_wrapper = False
             names, wanted = {_plain(path[-1]) for path in paths}, set(map(_comparable, spellings))
             if not any(
                 _comparable(value) in wanted and not names.isdisjoint(within)
                 for within, value in _scalars(item)
             ):
                 return f"an item whose {present[0][-1]} is not the one that was asked for"
-    return None
+    parts = (item.values() if isinstance(item, dict) else item) if is_wrapper else ()
+    return next(filter(None, (why_another(each, asked) for each in parts)), None)
 
 
 def why_not_paid(item: Any) -> str | None:

@@ -81,7 +81,7 @@ def strongest(readings: Sequence[Finding]) -> Finding:
 
 def _read_json(probe: Probe, response: Response, text: str, asked: Sequence[Asked]) -> Finding:
     names = probe.pick.split(".") if probe.pick else []
-    picked = list(_picked(_Item(text), names, empty_is_absent=bool(names)))
+    picked = list(_picked(_Item(text), names, asked, empty_is_absent=bool(names)))
     nothing = Finding("unclear", f"the backend answered 200, with nothing at {probe.pick}")
     findings = [
         _read_item(probe, response, each.text, asked, is_listed=each.is_listed)
@@ -105,7 +105,9 @@ def _read_json(probe: Probe, response: Response, text: str, asked: Sequence[Aske
     return Finding("unclear", f"{finding.note}, but {unread}", None, finding.operation)
 
 
-def _picked(item: _Item, names: list[str], *, empty_is_absent: bool) -> Iterator[_Item]:
+def _picked(
+    item: _Item, names: list[str], asked: Sequence[Asked], *, empty_is_absent: bool
+) -> Iterator[_Item]:
     if (text := item.text) is None or text == "null":
         yield _Item(None)
         return
@@ -122,8 +124,12 @@ def _picked(item: _Item, names: list[str], *, empty_is_absent: bool) -> Iterator
         return
     has_unread = item.has_unread_neighbours or (is_list and len(chosen) < len(children))
     for child in chosen:
-        part = _Item(text[child.start : child.end], item.is_listed or is_list, has_unread)
-        inner = list(_picked(part, names[1:], empty_is_absent=empty_is_absent and name != "*"))
+        child_text = text[child.start : child.end]
+        part = _Item(child_text, item.is_listed or is_list, has_unread)
+        # A part of another order, such as its charge, would no longer show whose it is.
+        is_anothers = is_list and names[1:] and items.why_another(items.parse(child_text), asked)
+        rest = [] if is_anothers else names[1:]
+        inner = list(_picked(part, rest, asked, empty_is_absent=empty_is_absent and name != "*"))
         yield from inner or ([_Item(None)] if has_unread else [])
 
 
@@ -131,14 +137,13 @@ def _read_item(
     probe: Probe, response: Response, text: str, asked: Sequence[Asked], *, is_listed: bool = False
 ) -> Finding:
     item = items.parse(text)
-    # A list that is picked whole is stored whole, if one of its members passes.
+    # A list that is picked whole is stored whole, if one of its members looks paid.
     parts: list[Any] = item if isinstance(item, list) and item else [item]
-    objections = [
-        items.why_another(each, asked) or (None if probe.outcomes else items.why_not_paid(each))
-        for each in parts
-    ]
-    if all(objections):
-        finding = Finding("unclear", f"the backend has {objections[0]}")
+    objection = items.why_another(item, asked)
+    if not (objection or probe.outcomes) and all(map(items.why_not_paid, parts)):
+        objection = items.why_not_paid(parts[0])
+    if objection:
+        finding = Finding("unclear", f"the backend has {objection}")
     else:
         finding = _outcome(probe, response, text) if probe.outcomes else _found(probe.status, text)
     is_operation = is_listed or parts is item or items.shows_operation(item)
