@@ -335,6 +335,24 @@ async def test_found_is_believed_only_if_a_decoy_is_not_found(start, backend, da
     assert await proxy.metric("idempotency_probe_control_failing", route="pay") == 0
 
 
+async def test_a_decoy_passes_an_endpoint_that_checks_its_other_filters(start, backend):
+    body = {"reference": "A-1", "day": "2026-03-01", "currency": "eur", "amount": 25}
+    remember = {name: f"body:{name}" for name in body}
+    probe = {"path": "/status?day={day}&currency={currency}&sum={amount}&order={reference}"}
+    proxy = await start(defaults={"remember": remember, "probe": probe})
+
+    async def strict(exchange):
+        checked, _, order = exchange.target.partition("&order=")
+        is_valid = checked == "/status?day=2026-03-01&currency=eur&sum=25"
+        exchange.answer(400 if not is_valid else 200 if order == "A-1" else 404, {"id": 7})
+
+    backend.on("/status", strict)
+    await lose(proxy, backend, "k", body)
+    await eventually(lambda: proxy.logged("probe settled"))
+    assert (await proxy.pay("k", body)).json == {"id": 7}
+    assert len(set(targets(backend))) == 2
+
+
 async def test_another_backends_doubt_waits_for_a_payment_that_went_there(
     start, backend, database_url
 ):

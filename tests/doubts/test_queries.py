@@ -119,16 +119,18 @@ def test_a_decoy_keeps_what_names_the_caller():
         "shop": "body:shop",
         "trace": "header:trace",
         "sub": "jwt:sub",
+        "day": "body:day",
     }
     remember = {name: Selector.parse(each) for name, each in sources.items()}
     rule = RULE.with_changes(remember=remember, namespace=(remember["shop"],))
-    record = subject(rule=rule, remembered=dict.fromkeys(sources, "x"))
+    record = subject(rule=rule, remembered=dict.fromkeys(sources, "x") | {"day": "2026-03-01"})
 
     def replaced(path):
         return decoys.replaced_names(rule, lookup_for(rule, Probe(path=path), record))
 
     assert replaced("/{order}/{shop}/{trace}/{sub}/{key}/{attempt}") == {"order", "key", "attempt"}
     assert replaced("/{shop}/{trace}/{sub}") == {"trace"}
+    assert (replaced("/{order}/{day}"), replaced("/{trace}/{day}")) == ({"order"}, {"day"})
     with pytest.raises(CannotProbe):
         replaced("/{shop}/{sub}")
 

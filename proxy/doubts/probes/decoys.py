@@ -17,6 +17,7 @@ from proxy.rules.selectors import VOUCHED
 _RANDOM_CHARACTERS = 15
 _LAST_WORD = re.compile(r"(?<![0-9A-Za-z])([0-9A-Za-z]++)([^0-9A-Za-z]*+)\Z")
 _ANY_UUID = re.compile(UUID.pattern, re.IGNORECASE)
+_DATE_OR_CODE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]+)?|[A-Za-z]{2,3}")  # EUR, or DE
 _ALPHABETS = (digits, digits + "abcdef", digits + "ABCDEF", digits + ascii_uppercase)
 
 _random = random.SystemRandom()
@@ -32,7 +33,12 @@ def replaced_names(rule: Rule, lookup: Lookup) -> frozenset[str]:
             (from_headers if selector.source in ("header", "cookie") else names).add(name)
     if not (names or from_headers):
         raise CannotProbe("the probe names only the caller, so it cannot tell payments apart")
-    return frozenset(names or from_headers)
+    # An endpoint may refuse a made-up date, currency or amount. Keeping them makes the test no
+    # easier to pass, since the decoy then matches more payments.
+    names = names or from_headers
+    kept = {name for name in names if _DATE_OR_CODE.fullmatch(lookup.values[0][name])}
+    kept.update(name for name, field in lookup.fields if "amount" in field.lower())
+    return frozenset(names - kept or names)
 
 
 def decoy_for(lookup: Lookup, names: frozenset[str]) -> Lookup:
