@@ -46,7 +46,7 @@ from proxy.doubts.decisions import (
 from proxy.messages import Response
 from proxy.store import Store
 from proxy.store.search import RecordDetails
-from proxy.templates import CannotFill, fill_body, fill_headers, names_in
+from proxy.templates import CannotFill, fill_body, fill_headers, is_json, names_in
 
 _STATE_AFTER = {"release": "absent", "reopen": "in_doubt"}
 
@@ -167,6 +167,9 @@ class Operator:
             raise OperatorError("invalid", f"headers: {error}") from None
         content_type = {n.lower(): v for n, v in headers.items()}.get("content-type", "")
         body = fill_body(given.body, values, content_type)
+        if body != given.body and "json" in content_type.lower() and not is_json(given.body):
+            detail = 'body: expected JSON, with each placeholder in quotes, as in {"id": "{key}"}'
+            raise OperatorError("invalid", detail)
         return ResponseInput.parse({"status": given.status, "headers": headers, "body": body})
 
 

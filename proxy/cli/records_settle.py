@@ -129,7 +129,8 @@ async def _make_plan(operator: Operator, file: Path, encoding: str, options: Set
     text = "" if options.body is None and options.status in BODILESS_STATUSES else options.body
     template = BodyTemplate(report, text)
     headers = dict(options.headers)
-    if text != "" and "content-type" not in map(str.lower, headers):
+    content_type = {name.lower(): value for name, value in headers.items()}.get("content-type")
+    if text != "" and content_type is None:
         is_text = not template.is_json
         headers["Content-Type"] = "text/plain; charset=utf-8" if is_text else "application/json"
 
@@ -142,7 +143,7 @@ async def _make_plan(operator: Operator, file: Path, encoding: str, options: Set
     await plan.compare_with_completed(operator.store)
     for item in plan.items:
         if item.row:
-            item.response = response_with(template.body_for(item.row))
+            item.response = response_with(template.body_for(item.row, content_type or ""))
     return plan
 
 

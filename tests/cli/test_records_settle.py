@@ -129,6 +129,24 @@ async def test_completed_records_count_as_evidence(desk, cli, tmp_path, monkeypa
     assert await actions("sale", match="key=Ref") == ["leave", "leave"]
 
 
+async def test_a_value_stays_text_in_the_stored_body(desk, cli, tmp_path):
+    record = await desk.put("k", remembered={"order": '1, "paid": <b>'})
+    refused = await desk.decide(
+        "complete",
+        record,
+        status=200,
+        headers={"Content-Type": "application/json"},
+        body='{"order": {order}}',
+    )
+    assert refused.status == 400
+    assert "each placeholder in quotes" in refused.json["detail"]
+
+    (report := tmp_path / "report.csv").write_text("Key,Name\nk,<b>&\n")
+    page = ("--header", "content-type: text/html", "--body", "<p>{Name}")
+    await cli("settle", report, "--match", "key=Key", "--reason", "May", *page, "--apply")
+    assert (await response_of(desk, record)).body == b"<p>&lt;b&gt;&amp;"
+
+
 async def test_what_a_search_lists_is_decided_at_once(desk, cli, monkeypatch):
     monkeypatch.setattr(search, "ROWS_EXAMINED_PER_PAGE", 1)
     for number in range(5):

@@ -330,8 +330,8 @@ class BodyTemplate:
         names = _COLUMN_PLACEHOLDER.findall(template or "")
         self._indexes = {name: report.index_of(name) for name in names}
 
-    def body_for(self, row: ReportRow) -> str:
+    def body_for(self, row: ReportRow, content_type: str) -> str:
         if self._template is None:
             return json.dumps(self._report.named(row))
         values = {name: cell_value(row.cells[index]) for name, index in self._indexes.items()}
-        return fill_body(self._template, values)
+        return fill_body(self._template, values, content_type)
