@@ -34,6 +34,12 @@ def test_what_a_probe_finds(pick, status, body, verdict, payment):
     assert (finding.verdict, finding.payment and finding.payment.body) == (verdict, payment)
 
 
+def test_an_empty_200_answers_a_decoy_but_frees_no_key():
+    empty, page = (readings.read(Probe(path="/{key}"), Response(200, [], b)) for b in (b"", b"<p>"))
+    assert (empty.verdict, empty.operation, empty.is_answer) == ("unclear", None, True)
+    assert not page.is_answer
+
+
 OUTCOMES = (
     {"then": "store", "body": {"s": "paid"}},
     dict(then="store", body={"s": "declined"}, **{"as": 402}),

@@ -52,7 +52,9 @@ def read(probe: Probe, response: Response, asked: Sequence[Asked] = ()) -> Findi
         return Finding("unclear", note, is_answer=response.status == 204)
     text = json_paths.valid_text(decoded(response, MAX_RESPONSE_BYTES) or b"")
     if text is None:
-        return Finding("unclear", "the backend answered 200, but not with JSON", is_answer=False)
+        # Some frameworks send an empty body when a handler returns nothing.
+        note = "the backend answered 200, but not with JSON"
+        return Finding("unclear", note, is_answer=not response.body)
     try:
         return _read_json(probe, response, text, asked)
     except RecursionError:
