@@ -18,6 +18,8 @@ defaults:
   store_reported_work: false
   doubt_statuses: [5xx, server_errors]
   outcomes:
+    # The Tyk gateway sends this, in the same shape, when the backend's connection breaks.
+    - {status: 500, body: {error: There was a problem proxying the request}, then: doubt}
     - status: [500, 503]
       body:
         error: <text>

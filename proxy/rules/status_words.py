@@ -25,6 +25,7 @@ _WORDS: dict[Meaning, str] = {
     """,
     "pending": """
         pending processing in_progress requires_action requires_capture payer_action_required
+        in_process partially_paid requires_source_action requires_customer_action
         received redirect_shopper identify_shopper challenge_shopper present_to_shopper
         partially_authorised authorizing settlement_pending
         accepted_settlement_in_process acsp pdng

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.rig import reset
+from tests.rig import answer, reset
 from tests.rules.test_callers import TOKEN, differing
 
 
@@ -77,3 +77,20 @@ async def test_a_probe_asks_without_a_servlet_containers_session_id(start, backe
         retry = await proxy.pay(key, path=path)
         assert (retry.replayed, retry.json) == (True, {"id": "found"}), path
     assert len(backend.received()) == 2
+
+
+async def test_under_therius_a_gateways_error_in_the_same_shape_is_doubt(start, backend):
+    proxy = await start(preset="therius")
+    for error, status in (("There was a problem proxying the request", 409), ("No acquirer", 201)):
+        backend.script(answer(500, {"error": error}))
+        key = str(uuid.uuid4())
+        replies = [await proxy.pay(key, path="/payment/purchase") for _ in range(2)]
+        assert [each.status for each in replies] == [500, status]
+
+
+async def test_other_spellings_of_a_payment_that_is_under_way_are_stored(proxy, backend):
+    words = ("requires_source_action", "REQUIRES_CUSTOMER_ACTION", "in_process", "partially_paid")
+    for word in words:
+        backend.script(answer(402, {"status": word}))
+        assert [(await proxy.pay(word)).replayed for _ in range(2)] == [False, True]
+    assert len(backend.ledger) == len(words)
