@@ -67,9 +67,11 @@ def fill_headers(headers: Mapping[str, str], values: Mapping[str, Any]) -> dict[
 
 
 def fill_body(template: str, values: Mapping[str, Any], content_type: str = "") -> str:
-    """Fills in a body that is given as text. Values are escaped if it is JSON, HTML or XML."""
+    """Fills in a body that is given as text. Values are escaped for JSON, a form, HTML or XML."""
     if is_json(template):
         return fill(template, values, lambda value: json.dumps(value)[1:-1])
+    if "urlencoded" in content_type.lower():
+        return fill(template, values, partial(quote, safe=""))
     is_markup = any(each in content_type.lower() for each in ("html", "xml"))
     return fill(template, values, html.escape if is_markup else str)
 

@@ -31,4 +31,5 @@ def test_a_value_stays_text_in_a_body():
     values = {"order": '<"a">'}
     assert fill_body('{"order": "{order}"}', values) == r'{"order": "<\"a\">"}'
     assert fill_body("<p>{order}", values, "text/html") == "<p>&lt;&quot;a&quot;&gt;"
+    assert fill_body("o={order}", values, "application/x-www-form-urlencoded") == "o=%3C%22a%22%3E"
     assert fill_body("Paid {order}", values) == 'Paid <"a">'

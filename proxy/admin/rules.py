@@ -21,7 +21,7 @@ from proxy.fields.scalars import Duration, Period, Section, Ttl, WatchedFile
 from proxy.rules.outcomes import Outcome
 from proxy.rules.paths import PathPattern
 from proxy.rules.probe import Probe
-from proxy.rules.rule import LookUpFields, Rule
+from proxy.rules.rule import KeySchemeFields, Rule
 from proxy.rules.sections import Authorize, Cors, Jwt
 from proxy.rules.selectors import Selector
 from proxy.rules.values import DoubtStatuses, Statuses, StatusSet
@@ -34,7 +34,7 @@ class _Member(NamedTuple):
 
 
 def _second_scheme(rule: Rule) -> dict[str, Any] | None:
-    return _members_of(LookUpFields, rule.schemes[1]) if len(rule.schemes) > 1 else None
+    return _members_of(KeySchemeFields, rule.schemes[1]) if len(rule.schemes) > 1 else None
 
 
 # These are added to a section's own fields, or replace the field of the same name.
@@ -43,7 +43,7 @@ _COMPUTED: dict[type[Section], dict[str, _Member]] = {
         "is_fallback": _Member(
             bool, attrgetter("is_fallback"), "It is `unmatched`: for keyed requests with no route."
         ),
-        "also_look_up": _Member(LookUpFields | None, _second_scheme),
+        "also_look_up": _Member(KeySchemeFields | None, _second_scheme),
         "ttl_seconds": _Member(
             float | None, lambda rule: rule.ttl if rule.ttl < NEVER_S else None, "Null for `never`."
         ),
@@ -119,7 +119,7 @@ def _members(section: type[Section]) -> dict[str, _Member]:
         if _may_hold_secret(section, field) or (issubclass(section, Rule) and name == "place"):
             continue
         kind: Any = list[str] if _is_of_kind(field, Statuses, DoubtStatuses) else field.annotation
-        if field.default_factory and section is not LookUpFields:  # The field may be left out.
+        if field.default_factory and section is not KeySchemeFields:  # The field may be left out.
             kind |= None
         suffix = "_seconds" if _is_of_kind(field, Duration, Period, Ttl) else ""
         members[name + suffix] = _Member(kind, attrgetter(name))
@@ -173,7 +173,7 @@ def _view_of(section: type[Section]) -> type[View]:
         name: (_json_type(member.type), Field(description=member.description))
         for name, member in _members(section).items()
     }
-    name = "Keying" if section is LookUpFields else section.__name__  # its name in OpenAPI
+    name = "Keying" if section is KeySchemeFields else section.__name__  # its name in OpenAPI
     return create_model(f"{name}View", __base__=View, **fields)
 
 

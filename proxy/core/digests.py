@@ -4,13 +4,14 @@ Each text follows its length, so that no two sequences of texts give the same by
 """
 
 from hashlib import sha256
-from typing import NamedTuple
+
+from msgspec import Struct
 
 KEY_PREFIX_BYTES = 8
 _OWNER_BYTES = 16
 
 
-class RequestDigest(NamedTuple):
+class RequestDigest(Struct, frozen=True, gc=False):
     """Stands for a key, a request and an account. See rules/accounts.py."""
 
     request: bytes

@@ -137,7 +137,6 @@ def _frees(rule: Rule, status: int) -> bool:
     return classify(rule, Response(status, [], b""), _ANY_SIZE) is Event.NO_EFFECT
 
 
-_CREDENTIALS = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
 _SHORTEST_SECRET = 32  # RFC 7518, section 3.2
 
 
@@ -168,7 +167,7 @@ def _scope(rule: Rule) -> Iterator[Finding]:
         )
     elif sources.intersection(VOUCHED):
         return
-    elif "cookie" in sources or _CREDENTIALS.intersection(rule.key_scheme.scope):
+    elif rule.key_scheme.credentials:
         is_checked = rule.credentials_change and rule.compare != "none"
         result = "gets caller_changed in place of its response"
         if not is_checked and rule.key_scheme.unique_keys != "always":

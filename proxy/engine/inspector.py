@@ -40,8 +40,8 @@ class BodyInspector:
         self._recent = RecentBodies()
 
     def check_room(self, size: int, rule: Rule, reservation: Reservation) -> None:
-        """Raises Overloaded if `parse` would, for a body of this size."""
-        if size > INLINE_BYTES and (rule.body_fields or rule.compare == "canonical"):
+        """Raises Overloaded if `parse` would, for a large body of this size."""
+        if rule.body_fields or rule.compare == "canonical":
             self._pool.check_room(size, reservation.quota_keys)
 
     async def parse(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from aiohttp import EMPTY_PAYLOAD
 
 from proxy.bodies.fingerprint import ParsedBody, fingerprint
+from proxy.bodies.pool import INLINE_BYTES
 from proxy.config.settings import Settings
 from proxy.engine.capacity import Reservation
 from proxy.engine.inspector import BodyInspector
@@ -77,15 +78,15 @@ class Intake:
     ) -> Request:
         """After a Problem, what has been read is still in `incoming.received`."""
         incoming.check_target(self._backend)
-        if size := incoming.declared_length:
-            # This is the cheapest time to refuse: the body has been neither awaited nor hashed.
-            if size > self._limits.request_body:
-                raise self._too_large()
-            reservation.check_room(size)
+        if (size := incoming.declared_length or 0) > self._limits.request_body:
+            raise self._too_large()
+        if size > INLINE_BYTES:  # This is the cheapest time to refuse, before it is hashed.
             self._inspector.check_room(size, rule, reservation)
         if incoming.body is EMPTY_PAYLOAD:  # All of it came with the head.
-            reservation.reserve_bytes(len(incoming.received[0]))
+            reservation.reserve_bytes(size)
         else:
+            if size:
+                reservation.check_room(size)
             await self._read_stream(incoming, reservation)
         # The slot is taken last, so that a slow sender holds only the bytes that it has sent.
         reservation.reserve_slot()
@@ -117,7 +118,7 @@ class Intake:
             # It may be the retry of a request that an earlier scheme accepted.
             parsed = await parse(request.body, rule.policy, (), reservation)
             return Keys(route, sources, others, refusal, parsed)
-        if parsed.as_sent or any(each.source == "path" for each in rule.key):
+        if parsed.as_sent or rule.key_scheme.has_key_in_path:
             # A probe that asks by `{key}` must also ask by the spelling that the backend got.
             sent = as_sent(sources, rule.path, request.path, parsed.as_sent)
             spellings = {*key.spellings, *keys.offered_keys(rule.key_scheme, sent)} - {key.text}

@@ -11,8 +11,6 @@ These digests are part of the stored format.
 import base64
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
 from proxy.core.digests import RequestDigest, labelled_digest
 from proxy.rules.identity import FoundKey, is_unique
@@ -59,19 +57,19 @@ def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
     )
 
 
-def _account_in(credential: str) -> Iterator[tuple[str, str]]:
+def _account_in(credential: str) -> list[tuple[str, str]]:
     """What a credential says of its account, and keeps when it is renewed.
 
     Nothing is verified. A forger can only have its own request treated as another account's, which
     the backend then refuses.
     """
-    # Deep nesting in a token's claims raises RecursionError.
-    with suppress(ValueError, RecursionError):
-        if found := _JWT.fullmatch(credential):
+    try:
+        if "." in credential and (found := _JWT.fullmatch(credential)):
             claims = json.loads(base64.urlsafe_b64decode(found[1] + "=="))
             if isinstance(claims, dict):
-                yield from ((name, str(claims[name])) for name in ("iss", "sub") if name in claims)
-                return
+                return [(name, str(claims[name])) for name in ("iss", "sub") if name in claims]
         if credential[:6].lower() == "basic ":
             credential = base64.b64decode(credential[6:]).decode("latin-1")
-    yield from (("mode", mode) for mode in _MODES if mode in credential)
+    except (ValueError, RecursionError):  # Deep nesting in a token's claims raises the second.
+        pass
+    return [("mode", mode) for mode in _MODES if mode in credential]

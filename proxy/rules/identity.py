@@ -61,7 +61,7 @@ class Identity(NamedTuple):
 
     @property
     def salt(self) -> bytes:
-        """With the scope in it, a reader of the database cannot test guesses at a header."""
+        """Guesses at a header can be tested only by a reader who also knows the scope values."""
         return self.scope + self.id
 
     @property

@@ -21,8 +21,12 @@ KeySpelling = Literal["exact", "lenient"]
 UniqueKeys = Literal["never", "uuids", "always"]
 
 _SELECTOR_FIELDS = ("key", "scope", "namespace")
-_CREDENTIAL = re.compile("authorization|key|token|jwt|secret|session|^cookie$", re.IGNORECASE)
-_DEFAULT_SCOPE = {Selector("header", name) for name in ("authorization", "x-api-key", "api-key")}
+# "auth" counts only at the end of a name, since X-Auth-User and its like name an account.
+_CREDENTIAL = re.compile(
+    "authorization|auth(entication)?$|key|token|jwt|secret|session|passw|credential|^cookie$", re.I
+)
+DEFAULT_SCOPE = ("header:Authorization", "header:X-API-Key", "header:API-Key")
+USUAL_CREDENTIALS = tuple(map(Selector.parse, DEFAULT_SCOPE))
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,17 @@ class KeyScheme:
         )
 
     @cached_property
+    def has_key_in_path(self) -> bool:
+        return any(each.source == "path" for each in self.key)
+
+    @cached_property
     def has_vouched_namespace(self) -> bool:
         return any(each.source in VOUCHED for each in self.namespace)
 
     @cached_property
     def has_default_scope(self) -> bool:
         """Whether it reads only headers that any caller might have, and so may miss who it is."""
-        return bool(self.scope) and set(self.scope) <= _DEFAULT_SCOPE
+        return bool(self.scope) and set(self.scope) <= set(USUAL_CREDENTIALS)
 
     @cached_property
     def key_headers(self) -> frozenset[str]:
@@ -139,7 +147,7 @@ class KeyScheme:
 
 
 def mark_of(stored: str) -> str:
-    """What a record bears of the keying that claimed it."""
+    """The short digest by which a record names the key scheme that claimed it."""
     return sha256(stored.encode()).hexdigest()[:8]
 
 

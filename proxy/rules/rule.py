@@ -30,7 +30,16 @@ from proxy.fields.scalars import (
     optional,
     setting,
 )
-from proxy.rules.keys import KeyFormat, KeyScheme, KeySpelling, UniqueKeys, mark_of, spelled
+from proxy.rules.keys import (
+    DEFAULT_SCOPE,
+    USUAL_CREDENTIALS,
+    KeyFormat,
+    KeyScheme,
+    KeySpelling,
+    UniqueKeys,
+    mark_of,
+    spelled,
+)
 from proxy.rules.outcomes import Outcome
 from proxy.rules.probe import Probe
 from proxy.rules.problems import ERROR_PLACEHOLDERS
@@ -59,9 +68,7 @@ Mode = Literal["enforce", "shadow", "off"]
 ScopeRequired = bool | Literal["with_cookies"]
 
 # Where a caller's credential usually is, when `authorize` and not the proxy knows which counts.
-_USUAL_CREDENTIALS = [
-    Selector("header", name) for name in ("authorization", "x-api-key", "api-key", "cookie")
-]
+_POSSIBLE_CREDENTIALS = [*USUAL_CREDENTIALS, Selector("header", "cookie")]
 _REQUEST_ID = Selector("header", "x-request-id")  # Gateways add it to every request.
 
 _Format = Annotated[KeyFormat, choice_of(KeyFormat)]
@@ -71,7 +78,7 @@ _ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
 _AS_IN_THE_RULE = "Replaces the route's own value in this lookup."
 
 
-class LookUpFields(Section):
+class KeySchemeFields(Section):
     """The fields that make up a key scheme, as `also_look_up` can override them."""
 
     key: KeySelectors = optional(_AS_IN_THE_RULE)
@@ -108,7 +115,7 @@ class RuleFields(Section):
         255, "The longest key, in characters."
     )
     scope: Many[AnySelector] = setting(
-        ["header:Authorization", "header:X-API-Key", "header:API-Key"],
+        list(DEFAULT_SCOPE),
         "What identifies the caller. Requests with none of these values count as one caller.",
     )
     scope_required: _ScopeRequired = setting(
@@ -129,7 +136,7 @@ class RuleFields(Section):
         "If true, the same key and request under a new credential get `caller_changed`. Set it "
         "to false if each credential is an account of its own.",
     )
-    also_look_up: LookUpFields | None = setting(
+    also_look_up: KeySchemeFields | None = setting(
         None,
         "Another key scheme to look requests up under. Schemes that a proxy has run with are "
         "looked up without this.",
@@ -278,7 +285,7 @@ class Rule(RouteFields):
     @cached_property
     def key_scheme(self) -> KeyScheme:
         """How a request's key and caller are turned into a record's id."""
-        return KeyScheme(**{name: getattr(self, name) for name in LookUpFields.model_fields})
+        return KeyScheme(**{name: getattr(self, name) for name in KeySchemeFields.model_fields})
 
     @cached_property
     def schemes(self) -> tuple[KeyScheme, ...]:
@@ -336,7 +343,7 @@ class Rule(RouteFields):
         scope = self.key_scheme.scope
         in_head = [each for each in scope if each.source not in ("body", *VOUCHED)]
         if any(each.source in VOUCHED for each in scope):
-            in_head += [self.jwt.source] if self.jwt else _USUAL_CREDENTIALS
+            in_head += [self.jwt.source] if self.jwt else _POSSIBLE_CREDENTIALS
         return tuple(in_head)
 
     @cached_property
@@ -350,5 +357,5 @@ class Rule(RouteFields):
 
 
 def fallback_keys(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
-    """The key selectors for unmatched requests. Having an id is no request to be guarded."""
+    """The key selectors for unmatched requests. An X-Request-Id alone does not opt in."""
     return tuple(each for each in selectors if each.source == "header" and each != _REQUEST_ID)

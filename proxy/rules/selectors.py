@@ -94,6 +94,7 @@ class Sources(NamedTuple):
             return (urlencode(sorted(pairs, key=lambda pair: pair[0]), errors="surrogateescape"),)
         if source == "query":
             return [value or "" for each, value in parse_form(self.query) if each == name]
+        assert source == "cookie", source
         return [value for each, value in cookies_in(self.headers) if each == name]
 
 

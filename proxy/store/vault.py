@@ -106,6 +106,18 @@ class Vault:
 
     def claim_columns(self, claims: list[Claim]) -> dict[str, Any]:
         """The parameters of the fragment `claims`."""
+        optional: dict[str, list[Any]] = {
+            "owner": [each.owner for each in claims],
+            "caller": [each.caller for each in claims],
+            "request_digest": [
+                each.request_digest and self.seal_request_digest(each.request_digest)
+                for each in claims
+            ],
+            "remembered": [self.seal_remembered(c.id, c.remembered) for c in claims],
+            "search_tokens": [
+                self.search_tokens(each.remembered) if each.remembered else None for each in claims
+            ],
+        }
         return {
             "ids": [each.id for each in claims],
             "attempt": [each.attempt for each in claims],
@@ -116,17 +128,9 @@ class Vault:
             "terms": [each.policy.stored for each in claims],
             "keying": [each.scheme_mark for each in claims],
             "origin": [each.origin for each in claims],
-            "owner": [each.owner for each in claims],
-            "search_tokens": [
-                self.search_tokens(each.remembered) if each.remembered else None for each in claims
-            ],
-            "caller": [each.caller for each in claims],
-            "request_digest": [
-                each.request_digest and self.seal_request_digest(each.request_digest)
-                for each in claims
-            ],
             "fingerprint": [self.seal_fingerprint(each.id, each.fingerprint) for each in claims],
-            "remembered": [self.seal_remembered(c.id, c.remembered) for c in claims],
+            # The driver is slow to encode nulls, and Postgres pads a missing array with them.
+            **{name: values if any(values) else None for name, values in optional.items()},
         }
 
     def open_row(self, row: Any) -> dict[str, Any]:
@@ -164,7 +168,7 @@ class Vault:
 
     def _blinded(self, used_id: bytes | None, digest: RequestDigest) -> tuple[bytes, bytes, bytes]:
         """With a key, a reader of the database cannot test guesses at a request's body."""
-        request, voucher, vouched = digest
+        request, voucher, vouched = digest.request, digest.voucher, digest.vouched
         if used_id is not None:
             request = hmac.digest(self._keys[used_id], b"request" + request, "sha256")
         # Mixing the request in keeps the column from linking one account's records.

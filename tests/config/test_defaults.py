@@ -13,12 +13,12 @@ PAY = "routes: [{name: pay, path: /pay, probe: {path: '/find/{key}'}}]\n"
 
 
 def decided(rule):
-    keying, probe = rule.key_scheme, rule.probe
+    scheme, probe = rule.key_scheme, rule.probe
     return (
         sorted(rule.store_statuses - set(range(200, 300))),
         sorted(rule.doubt_statuses),
         rule.doubt_statuses.has_server_errors,
-        (keying.key_spelling, keying.unique_keys, rule.scope_required),
+        (scheme.key_spelling, scheme.unique_keys, rule.scope_required),
         (probe.host, probe.control),
     )
 

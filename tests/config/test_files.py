@@ -192,7 +192,7 @@ def fields_of(model, **nested):
     return st.lists(pairs, max_size=4).map(dict)
 
 
-SECTIONS = {"probe": "Probe", "jwt": "Jwt", "also_look_up": "LookUpFields"}
+SECTIONS = {"probe": "Probe", "jwt": "Jwt", "also_look_up": "KeySchemeFields"}
 SECTIONS |= {"cors": "Cors", "outcomes": "Outcome"}
 RULE = fields_of(
     SCHEMA["$defs"]["RouteFields"],

@@ -31,7 +31,8 @@ def test_defaults():
         "database": {"timeout": 5, "lease": 15, "migrate": True, "pooler": False}
         | dict.fromkeys(["url", "data_dir"]),
         "limits": {"request_body": 10 << 20, "response_body": 10 << 20, "header": 64 << 10}
-        | {"read_timeout": 30, "in_flight": 2048, "buffered": 256 << 20},
+        | {"read_timeout": 30, "in_flight": 2048, "buffered": 256 << 20}
+        | {"recent_claims": 100_000},
         "encryption": {"keys": ()},
         "log": {"format": "auto", "level": "info"},
         "warnings": (),

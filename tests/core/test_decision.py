@@ -12,10 +12,10 @@ from proxy.core.records import Record
 from proxy.core.transitions import Event, State
 from proxy.messages import Response
 from proxy.rules.classify import classify
-from tests.rules.support import UUID, identity, keying, rule
+from tests.rules.support import UUID, identity, key_scheme, rule
 
 STORE, FREE, DOUBT = Event.SUCCEED, Event.NO_EFFECT, Event.LOSE_TRACK
-RULE = rule(keying=keying(unique_keys="uuids"))
+RULE = rule(scheme=key_scheme(unique_keys="uuids"))
 ME = identity(RULE, UUID, authorization="me")
 RETRYING = replace(RULE.policy, on_doubt="retry")
 LIVE = (State.IN_FLIGHT, State.LAPSED, State.IN_DOUBT, State.COMPLETED)

@@ -12,7 +12,7 @@ from proxy.core.digests import owner, record_id, scope_digest, unique_record_id
 from proxy.rules.keys import mark_of
 from proxy.rules.paths import PathPattern
 from tests.bodies.support import FORM, JSON, digest, multipart
-from tests.rules.support import UUID, keying
+from tests.rules.support import UUID, key_scheme
 
 SCOPES = [
     (
@@ -114,8 +114,8 @@ def test_the_ids_and_owners_of_unique_keys():
     ("key_format", "spelling", "unique", "expected"),
     [("any", "exact", "never", "aaf8c7d3"), ("uuid4", "lenient", "uuids", "f1ef31f3")],
 )
-def test_the_marks_of_keyings(key_format, spelling, unique, expected):
-    its = keying(
+def test_the_marks_of_key_schemes(key_format, spelling, unique, expected):
+    its = key_scheme(
         namespace="path:shop", format=key_format, key_spelling=spelling, unique_keys=unique
     )
     assert mark_of(its.stored(PathPattern.parse("/shops/{shop}/pay"))) == expected

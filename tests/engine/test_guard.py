@@ -17,7 +17,7 @@ from proxy.messages import Body, Request, Response
 from proxy.store import Store
 from proxy.telemetry.traces import NO_TRACE
 from tests.rig import PATIENCE, eventually, sql
-from tests.rules.support import UUID, identity, keying, rule, sources
+from tests.rules.support import UUID, identity, key_scheme, rule, sources
 
 
 class Engine:
@@ -88,7 +88,7 @@ async def test_having_claimed_a_key_is_only_a_hint(engine, database_url):
 
 
 async def test_of_two_credentials_racing_on_a_unique_key_one_pays(engine):
-    unique = rule(keying=keying(unique_keys="uuids"))
+    unique = rule(scheme=key_scheme(unique_keys="uuids"))
     racers = (engine.pay(UUID, unique, authorization=each) for each in "ab")
     paid, refused = await asyncio.gather(*racers, return_exceptions=True)
     assert (paid.outcome, refused.code) == ("forwarded", "caller_changed")

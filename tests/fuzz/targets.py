@@ -162,19 +162,19 @@ def key(data):
     headers = CIMultiDict({"key": value, "cookie": value})
     sources = Sources(headers, query, {"key": value}, {"key": [value]}, {selector: [value]})
     for key_format, spelling in product(("any", "uuid4"), ("exact", "lenient")):
-        keying = KeyScheme((selector,), (selector,), (), key_format, spelling, "uuids")
-        rule = support.rule(keying).with_changes(remember={"name": selector})
+        scheme = KeyScheme((selector,), (selector,), (), key_format, spelling, "uuids")
+        rule = support.rule(scheme).with_changes(remember={"name": selector})
         with suppress(Problem):
-            valid = support.key_in(keying, sources)
+            valid = support.key_in(scheme, sources)
             assert valid.text and "\0" not in valid.text
-            assert len(identity.identify(keying, "", valid, sources).id) == 32
+            assert len(identity.identify(scheme, "", valid, sources).id) == 32
             assert json.dumps(remembered(rule, sources), ensure_ascii=False).encode()
             assert read_origin(stored_origin(rule, value, valid.spellings))
 
 
 def repeated_key(data):
     """A header that a library has joined with itself holds the same key, or none."""
-    once, lenient = _text(data).strip(" \t"), support.keying(key_spelling="lenient")
+    once, lenient = _text(data).strip(" \t"), support.key_scheme(key_spelling="lenient")
     with suppress(Problem):
         alone = support.key_in(lenient, support.sources(once)).text
         if "," not in once:

@@ -13,7 +13,7 @@ from proxy.core.transitions import DOUBTFUL, Event, State, after
 from proxy.rules.accounts import request_digest
 from proxy.rules.identity import FoundKey
 from tests.proof.model import explore
-from tests.rules.support import UUID, identity, keying, rule
+from tests.rules.support import UUID, identity, key_scheme, rule
 
 POLICY = rule().policy
 
@@ -126,11 +126,11 @@ def senders(key, rules, credentials="a"):
     )
 
 
-UNIQUE = keying(unique_keys="uuids")
+UNIQUE = key_scheme(unique_keys="uuids")
 
 
 def test_two_credentials_racing_on_a_unique_key_pay_once_and_see_only_their_own():
-    worlds = holds(Model(senders(UUID, [rule(keying=UNIQUE)], "ab")))
+    worlds = holds(Model(senders(UUID, [rule(scheme=UNIQUE)], "ab")))
     assert worlds
     for requests in (world.requests for world in worlds):
         shown = (each for each in requests if each.was_shown is not None)
@@ -138,13 +138,13 @@ def test_two_credentials_racing_on_a_unique_key_pay_once_and_see_only_their_own(
 
 
 def test_two_credentials_racing_on_a_key_that_is_no_uuid_pay_once():
-    racers = senders("order-1", [rule(keying=UNIQUE)], "ab")
+    racers = senders("order-1", [rule(scheme=UNIQUE)], "ab")
     assert racers[0].id != racers[1].id
     assert holds(Model(racers))
 
 
 def test_a_look_before_the_claim_would_let_both_pay():
-    racers = senders("order-1", [rule(keying=UNIQUE)], "ab")
+    racers = senders("order-1", [rule(scheme=UNIQUE)], "ab")
     assert not holds(Model(racers, requests=2, phases=("look", "claim", "send")))
 
 

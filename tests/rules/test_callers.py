@@ -16,9 +16,11 @@ from proxy.rules.identity import FoundKey
 from proxy.rules.keys import Key
 from proxy.rules.selectors import ISSUER, Selector
 from proxy.store.vault import Vault
-from tests.rules.support import UUID, identity, keying, rule, sources
+from tests.rules.support import UUID, identity, key_scheme, rule, sources
 
-DEFAULT = rule(keying("header:authorization header:x-api-key header:api-key", unique_keys="uuids"))
+DEFAULT = rule(
+    key_scheme("header:authorization header:x-api-key header:api-key", unique_keys="uuids")
+)
 TOKEN = {"authorization": "Bearer a"}
 
 
@@ -69,7 +71,7 @@ def test_other_headers_and_cookies_count_as_far_as_the_key_and_scope_leave_doubt
     assert not differs("cookie", "sid=a; theme=1; _ga=1; csrftoken=1", "csrftoken=2; sid=a; _ga=2")
     assert not differs("cookie", "sid=a", "sid=b", base={}, key=UUID)
     assert not differs(
-        "x-user-id", "a", "b", its_rule=rule(keying("header:authorization header:a"))
+        "x-user-id", "a", "b", its_rule=rule(key_scheme("header:authorization header:a"))
     )
 
 
@@ -77,7 +79,7 @@ def test_the_host_name_counts_under_any_scope_but_none():
     def differs(one, other, **options):
         return differing({"host": one}, {"host": other}, **options)
 
-    named, unscoped = rule(keying("header:x-shop")), rule(keying(""))
+    named, unscoped = rule(key_scheme("header:x-shop")), rule(key_scheme(""))
     assert differs("a.example", "b.example") == differs("a", "b", its_rule=named) == "host"
     assert not differs("a", "b", its_rule=unscoped) and not differs("a", "b", key=UUID)
     for other in ("A.example.:8443", "10.0.0.1:80", "[::1]:80", "localhost:8080"):
@@ -125,7 +127,7 @@ def test_the_stored_digests():
     )
 
     found = FoundKey(DEFAULT.key_scheme, "mark", Key("order-1"), sources("order-1", **headers))
-    by_token = found._replace(scheme=keying("jwt:sub")).with_vouched(
+    by_token = found._replace(scheme=key_scheme("jwt:sub")).with_vouched(
         {Selector("jwt", "sub"): ["a"], ISSUER: ["i"]}
     )
     stored = [

@@ -11,9 +11,9 @@ from proxy.rules.identity import may_be_anonymous
 from proxy.rules.keys import Key, KeyScheme
 from proxy.rules.paths import PathPattern
 from proxy.rules.remembered import Origin, read_origin, stored_origin
-from tests.rules.support import UUID, identity, key_in, keying, rule, sources
+from tests.rules.support import UUID, identity, key_in, key_scheme, rule, sources
 
-UNIQUE = rule(keying=keying(namespace="header:x-shop", unique_keys="uuids"))
+UNIQUE = rule(scheme=key_scheme(namespace="header:x-shop", unique_keys="uuids"))
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,10 @@ UNIQUE = rule(keying=keying(namespace="header:x-shop", unique_keys="uuids"))
     ],
 )
 def test_lenient_spellings(sent, key):
-    assert key_in(keying(key_spelling="lenient"), sources(sent)) == Key(key, (sent,)[: sent != key])
-    assert key_in(keying(), sources(sent)).text == sent
+    assert key_in(key_scheme(key_spelling="lenient"), sources(sent)) == Key(
+        key, (sent,)[: sent != key]
+    )
+    assert key_in(key_scheme(), sources(sent)).text == sent
 
 
 def record_of(who):
@@ -82,7 +84,7 @@ def test_the_stored_digests_of_a_unique_key():
 
 def test_a_stored_scheme_reads_back_as_it_was():
     pattern = PathPattern.parse("/{shop}/{id}:{verb}")
-    scheme = keying("header:a jwt:sub", namespace="path:verb path:**", key_spelling="lenient")
+    scheme = key_scheme("header:a jwt:sub", namespace="path:verb path:**", key_spelling="lenient")
     stored = scheme.stored(pattern)
     shape = PathPattern.from_stored(pattern.stored_shape, KeyScheme.path_places(stored))
     assert KeyScheme.from_stored(stored).stored(shape) == stored
@@ -103,7 +105,7 @@ def test_a_stored_scheme_reads_back_as_it_was():
 )
 def test_a_session_with_no_scope_value_needs_an_unguessable_key(key, cookie, scope, is_allowed):
     found = sources(key, cookie=cookie)
-    assert may_be_anonymous(rule(keying=keying(scope)), found, Key(key)) == is_allowed
+    assert may_be_anonymous(rule(scheme=key_scheme(scope)), found, Key(key)) == is_allowed
 
 
 def test_an_origin_is_stored_as_it_always_was_and_keeps_nothing_unbounded():
