@@ -83,6 +83,11 @@ class Rate:
     def __init__(self, per_second: float) -> None:
         self._interval_s, self._full_at = 1 / per_second, 0.0
 
+    @property
+    def is_low(self) -> bool:
+        """More than half is used."""
+        return self._full_at > time.monotonic() + 0.5
+
     def take(self) -> bool:
         now = time.monotonic()
         if self._full_at >= now + 1:

@@ -69,11 +69,12 @@ class Crowd:
         self._bodies = [body.encode().split(place) for body in bodies or payment.payouts()]
         self._selector = selectors.DefaultSelector()
         self._idle, self._open, self._retries = [], deque(), deque()
-        self._now = 0.0
+        self._began = self._now = 0.0
 
     def run(self, rates):
         """Offers each rate for one second."""
-        began, owed = time.monotonic(), 0.0
+        self._began = began = time.monotonic()
+        owed = 0.0
         try:
             while not self.is_stopped and (now := time.monotonic() - began) < len(rates):
                 rate = rates[int(now)]
@@ -104,7 +105,9 @@ class Crowd:
         start, rest = self._bodies[number % len(self._bodies)]
         head = _HEAD % (key, len(start) + len(key) + len(rest), start, key)
         unsent = [memoryview(head), memoryview(rest)]
-        this = _Try(number, count + 1, key, self._now, unsent, self._connection())
+        connection = self._connection()
+        # By the real clock, so that a stall of this process does not use up a caller's patience.
+        this = _Try(number, count + 1, key, time.monotonic() - self._began, unsent, connection)
         self._open.append(this)
         self._selector.register(this.connection, selectors.EVENT_READ, this)
         self.seconds[int(self._now)]["offered"] += 1
@@ -159,7 +162,7 @@ class Crowd:
             return
         status, keep = head[9:12], not this.unsent and b"connection: close" not in head
         if int(status) == payment.STATUS and body == payment.ANSWER.encode() % this.key:
-            self.latencies[int(self._now)].append(self._now - this.began)
+            self.latencies[int(self._now)].append(time.monotonic() - self._began - this.began)
             self._end(this, "answered", keep=keep)
         else:
             self._end(this, "refused" if status in _RETRIED else "wrong", keep=keep)

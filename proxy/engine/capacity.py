@@ -31,6 +31,9 @@ _OVER_QUOTA: QuotaKeys = ((None, 1),)
 # To look for a replay, and to log the refusal, costs half as much as a payment. A flood of those
 # would leave no CPU for the requests that were admitted. This many take under a tenth of a core.
 _CAREFUL_REFUSALS_PER_S = 500
+# In a flood, only this many requests start in one turn of the loop. Otherwise every slot would fill
+# with a request that waits for the CPU, until its caller gave up. From `scripts/bench flood`.
+_STARTS_PER_TURN = 128
 
 
 class Capacity:
@@ -42,17 +45,20 @@ class Capacity:
         self.overdrawn_by: Reservation | None = None
         self.overdraft_ends_at = 0.0
         self.careful_refusals = Rate(_CAREFUL_REFUSALS_PER_S)
+        self.starts = Quota(_STARTS_PER_TURN)  # in this turn of the loop, if there is a flood
         self._reported, self._will_report = 0, False
 
     def take_slots(self, keys: QuotaKeys, count: int) -> None:
         self.slots.take(keys, count)
         if not self._will_report:  # The gauge is slow, so it is set once per turn of the loop.
             self._will_report = True
-            asyncio.get_running_loop().call_soon(self._report)
+            asyncio.get_running_loop().call_soon(self._end_turn)
 
-    def _report(self) -> None:
+    def _end_turn(self) -> None:
         metrics.IN_FLIGHT.inc(self.slots.used - self._reported)
         self._reported, self._will_report = self.slots.used, False
+        if self.starts.used:
+            self.starts = Quota(_STARTS_PER_TURN)
 
 
 class Reservation:
@@ -83,8 +89,15 @@ class Reservation:
 
         With neither, the request goes on to `reserve_slot`, and may still get its replay.
         """
-        reason = self._take_slot()
-        return reason if reason and not self._capacity.careful_refusals.take() else None
+        capacity = self._capacity
+        if not capacity.careful_refusals.is_low:  # There is no flood.
+            reason = self._take_slot()
+        elif not (capacity.starts.has_room(1) and capacity.starts.is_fair(self.quota_keys, 1)):
+            capacity.careful_refusals.take()
+            return "share"
+        elif (reason := self._take_slot()) is None:
+            capacity.starts.take(self.quota_keys, 1)
+        return reason if reason and not capacity.careful_refusals.take() else None
 
     def reserve_slot(self) -> None:
         if self._slot is None and (reason := self._take_slot()):

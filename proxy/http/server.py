@@ -29,11 +29,11 @@ from proxy.telemetry.logs import describe, log
 BACKLOG = 4096  # Linux's default for net.core.somaxconn, which caps it anyway
 
 _MAX_SPARE_TASKS = 256  # Arbitrary. Any more requests at once get a new task each.
-# Measured with `scripts/bench flood`. More would leave too little time for the running requests,
-# and fewer too little for refusing the rest.
-_STARTS_PER_TURN = 256
+# The requests that are admitted or shed in one turn of the loop. By `scripts/bench flood`, more
+# leave too little time for those that are running, and fewer too little for refusing the rest.
+_HANDLED_PER_TURN = 512
 # While more than this many wait, a new connection is cheaper to leave in the kernel's queue.
-_MAX_ARRIVED = 4 * _STARTS_PER_TURN
+_MAX_ARRIVED = 2 * _HANDLED_PER_TURN
 
 _Queue = OrderedDict[ServerConnection, None]  # oldest first
 
@@ -169,7 +169,7 @@ class Server:
     def _start_some(self) -> None:
         """Only so many in one turn of the loop, so that a flood cannot starve the running ones."""
         arrived = self._arrived
-        requests = [arrived.popleft() for _ in range(min(len(arrived), _STARTS_PER_TURN))]
+        requests = [arrived.popleft() for _ in range(min(len(arrived), _HANDLED_PER_TURN))]
         if arrived:
             self._loop.call_soon(self._start_some)
         for request in requests:
