@@ -57,7 +57,7 @@ PARTS = {
     "large": (large, 5, 4),
     "steady": (steady, None, None),
     "store": (store, 3, 3),
-    "doubts": (doubts, None, None),
+    "doubts": (doubts, None, 30),  # several scans of the backlog, and three of an event's timeouts
     "citus": (citus, 5, 3),
     "workers": (workers, 3, 4),
     "one": (one, None, 10),
@@ -71,7 +71,13 @@ _QUICK = {
     "peer_pool": 16,
     "steady_seconds": 45,
 }
-_QUICK_FOR = {"flood": {"seconds": 6}, "overload": {"seconds": 2}, "large": {"seconds": 2}}
+_QUICK_FOR = {
+    "flood": {"seconds": 6},
+    "overload": {"seconds": 2},
+    "large": {"seconds": 2},
+    "doubts": {"seconds": 15},
+    "fleet": {"seconds": 5},
+}
 _RECORDS = {"large": 10_000_000, "reload": 1_000_000}
 _CALLERS, _STEADY_SECONDS = 100_000, 270
 

@@ -27,7 +27,7 @@ FLEET_BACKLOG, IDLE_PROXIES, SETTLING_PROXIES, LEAST_SPEED_UP = 100_000, 8, 4, 3
 EVENTS, HANGS_ONE_IN, LEAST_DELIVERY = 20_000, 50, 0.5
 
 _RUN_S, _RUNS_AT_REST = 3, 3
-_WINDOW_S = 30  # Several full scans of the backlog, and three of an event's timeouts.
+_UNKNOWN = re.compile(r"unpaid-.*|(paid|new-\d+)-\d{10,}")  # A decoy has a long number.
 _SECRET = "whsec_" + base64.b64encode(b"s" * 32).decode()
 
 # Copies of a payment that the proxy really wrote, an hour past their deadline.
@@ -49,7 +49,7 @@ WHERE action = CASE WHEN key LIKE 'unpaid-%' THEN 'release' ELSE 'complete' END"
 
 
 class _StatusEndpoint(asyncio.Protocol):
-    """Knows every key but the unpaid ones. It is kept this bare to leave the CPU to the proxy."""
+    """Knows every key but decoys and unpaid ones. It is bare, to leave the CPU to the proxy."""
 
     def __init__(self, asked_at):
         self._asked_at = asked_at
@@ -60,8 +60,8 @@ class _StatusEndpoint(asyncio.Protocol):
     def data_received(self, request):
         key = request.split(b" ", 2)[1].decode().removeprefix("/")
         self._asked_at.setdefault(key, time.monotonic())
-        status = b"404 Not Found" if key.startswith("unpaid-") else b"200 OK"
-        answer = b"HTTP/1.1 %b\r\nContent-Length: 2\r\n\r\n{}" % status
+        status = b"404 Not Found" if _UNKNOWN.fullmatch(key) else b"200 OK"
+        answer = b'HTTP/1.1 %b\r\nContent-Length: 8\r\n\r\n{"id":1}' % status
         asyncio.get_running_loop().call_later(ENDPOINT_S, self._answer, answer)
 
     def _answer(self, answer):
@@ -118,11 +118,11 @@ async def _add_backlog(proxy, count):
     await execute(proxy.database_url, f"ANALYZE {records.TABLE}")
 
 
-async def _growth_per_s(collection):
+async def _growth_per_s(collection, seconds):
     await rig.eventually(lambda: collection, MOST_S)
     before = len(collection)
-    await asyncio.sleep(_WINDOW_S)
-    return (len(collection) - before) / _WINDOW_S
+    await asyncio.sleep(seconds)
+    return (len(collection) - before) / seconds
 
 
 async def _payments_beside_an_idle_fleet(options):
@@ -138,7 +138,7 @@ async def _payments_beside_an_idle_fleet(options):
         async def pay(name, proxy):
             await load.measure(stage, proxy, "first", _RUN_S)  # to warm up
             for _ in range(_RUNS_AT_REST):
-                run = await load.measure(stage, proxy, "first", _WINDOW_S // _RUNS_AT_REST)
+                run = await load.measure(stage, proxy, "first", options.seconds // _RUNS_AT_REST)
                 runs.append(run | {"contender": name})
                 report.progress("", runs[-1])
             return statistics.median(run["rate"] for run in runs[-_RUNS_AT_REST:])
@@ -169,9 +169,9 @@ async def _sharing_a_backlog(options):
             await _add_backlog(proxy, FLEET_BACKLOG)
             await asyncio.sleep(_RUN_S)
             [[before]] = await rig.sql(proxy.database_url, _SETTLED_RIGHTLY)
-            await asyncio.sleep(_WINDOW_S)
+            await asyncio.sleep(options.seconds)
             [[after]] = await rig.sql(proxy.database_url, _SETTLED_RIGHTLY)
-            per_s[size] = (after - before) / _WINDOW_S
+            per_s[size] = (after - before) / options.seconds
     ratio = per_s[SETTLING_PROXIES] / per_s[1]
     name, seen = f"{SETTLING_PROXIES} proxies settle a backlog", f"{ratio:.2f}x of {per_s[1]:.0f}/s"
     verdict = judge.Verdict(name, f"at least {LEAST_SPEED_UP}x", seen, ratio >= LEAST_SPEED_UP)
@@ -185,7 +185,7 @@ async def _delivery_to_a_hanging_receiver(options):
         async with receiver, Stage(options) as stage:
             notify = [{"url": f"http://127.0.0.1:{port}", "secret": _SECRET}]
             await _add_backlog(await _fleet(stage, 1, notify=notify), EVENTS)
-            return await _growth_per_s(delivered)
+            return await _growth_per_s(delivered, options.seconds)
 
     per_s = {"well": await delivered_per_s(False), "hanging": await delivered_per_s(True)}
     ratio = per_s["hanging"] / per_s["well"]

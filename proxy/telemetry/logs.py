@@ -18,7 +18,6 @@ from functools import cache, lru_cache
 from typing import Any
 
 import orjson
-from structlog.dev import ConsoleRenderer
 
 from proxy.telemetry import metrics
 
@@ -172,7 +171,9 @@ def _as_text(level: str, event: str, fields: dict[str, Any]) -> bytes:
 
 
 @cache
-def _columns() -> ConsoleRenderer:
+def _columns() -> Callable[[None, str, dict[str, Any]], str]:
+    from structlog.dev import ConsoleRenderer  # It is slow to import, and JSON does not need it.
+
     # Values are written with repr(), so that no caller's text can steer the terminal.
     return ConsoleRenderer(colors=os.isatty(_STDERR), repr_native_str=True, sort_keys=False)
 
