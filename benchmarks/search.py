@@ -10,10 +10,27 @@ import sys
 import time
 import uuid
 
+from benchmarks.harness.servers import execute
 from tests import rig
 from tests.admin import crowd
 
 REQUESTS = 100
+
+
+_INDEXES = """SELECT indexname, indexdef FROM pg_indexes
+    WHERE tablename = 'idempotency_records' AND indexname NOT LIKE '%pkey'"""
+
+
+async def _fill(url, rows):
+    """The indexes are built afterwards, which is several times as fast."""
+    indexes = await rig.sql(url, _INDEXES)
+    drops = "".join(f"DROP INDEX {name};" for name, _ in indexes)
+    await execute(
+        url, drops + "ALTER TABLE idempotency_records DROP CONSTRAINT idempotency_records_pkey"
+    )
+    await crowd.fill(url, rows, one_in_doubt_of=100)
+    builds = "".join(f"{definition};" for _, definition in indexes)
+    await execute(url, builds + "ALTER TABLE idempotency_records ADD PRIMARY KEY (id); ANALYZE")
 
 
 async def measure(server_url, rows):
@@ -39,7 +56,7 @@ async def measure(server_url, rows):
         rig.Proxy(backend.url, url) as proxy,
     ):
         await proxy.stop()  # it has made the tables
-        await crowd.fill(url, rows, one_in_doubt_of=100)
+        await _fill(url, rows)
         await proxy.start()
         print(f"{rows:,} records, {rows // 100:,} in doubt; {REQUESTS} requests each, in ms")
         print(f"{'':26}{'found':>6}{'median':>8}{'slowest':>9}")
