@@ -72,7 +72,7 @@ async def measure(server_url, rows):
         for name in ("--csv", "--json"):
             started = time.perf_counter()
             export = await proxy.cli("records", "audit", "--all", name)
-            assert export.stdout.count("key-") == len(range(1, rows + 1, 10)), export.stderr
+            assert export.stdout.count('"key-') == len(range(1, rows + 1, 10)), export.stderr
             print(f"records audit --all {name}: {time.perf_counter() - started:.1f} s")
 
 
