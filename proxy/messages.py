@@ -10,6 +10,7 @@ from string import punctuation
 from typing import NamedTuple, Protocol, Self
 from urllib.parse import quote
 
+from msgspec import Struct
 from multidict import MultiMapping
 
 Headers = list[tuple[bytes, bytes]]
@@ -86,13 +87,13 @@ class Response:
         return cls(status, _FIELD.findall(packed, 1, end), packed[end + 2 :], None, packed[0] == 1)
 
 
-class Body(NamedTuple):
+class Body(Struct, frozen=True):
     content: bytes
     content_type: str = ""
     content_encoding: str = ""
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True):
     """A guarded request, read whole."""
 
     method: str

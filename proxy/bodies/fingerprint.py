@@ -13,7 +13,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from proxy.bodies import canonical_json, canonical_xml, large_json
 from proxy.bodies.compression import coding_in, inflate
@@ -45,7 +46,7 @@ _SIGNED_JWT = re.compile(rb"([\w-]++)={0,2}\.([\w-]++)={0,2}\.[\w-]*+={0,2}")
 _NOT_A_JWT = "it is not a signed JWT whose header and claims are JSON objects"
 
 
-class ParsedBody(NamedTuple):
+class ParsedBody(Struct, frozen=True):
     digest: bytes
     fields: Fields  # A number has one spelling here, since these values make the ids of records.
     unreadable: str | None = None  # Why the wanted fields could not be read.
@@ -257,7 +258,7 @@ _CHARACTERS_FOR_A_VALUE = 50  # Even an empty string takes this many bytes.
 
 def label_of(body: Body, policy: RecordPolicy, wanted: tuple[str, ...]) -> Label:
     """All that `examine` depends on. The body itself is not kept."""
-    content, content_type, encoding = body
+    content, content_type, encoding = body.content, body.content_type, body.content_encoding
     return sha256(content).digest(), content_type, encoding, policy.compare, policy.ignore, wanted
 
 

@@ -4,9 +4,10 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 from uuid import UUID
 
+from msgspec import Struct
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from proxy.core.digests import RequestDigest
@@ -106,7 +107,7 @@ class Claim:
     fence_digests: dict[bytes, RequestDigest] | None = None  # the request's, under those schemes
 
 
-class AttemptResult(NamedTuple):
+class AttemptResult(Struct, frozen=True):
     """How an attempt ended, as the worker that ran it reports."""
 
     claim: Claim

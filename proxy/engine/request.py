@@ -1,7 +1,9 @@
 """What the engine is given for a request, and what it gives back."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from proxy.core.digests import RequestDigest
 from proxy.core.records import Claim, new_attempt
@@ -62,7 +64,7 @@ class GuardedRequest:
         )
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True):
     outcome: str  # for the log and the metrics; with no response, it is the code of an error
     attempt: str | None
     response: Response | None = None

@@ -174,9 +174,9 @@ async def _send(
     began_at: float,
 ) -> None:
     """Sends the reply to a guarded request, and reports it in the metrics, trace and log."""
-    outcome, attempt, response, problem = reply
+    outcome, attempt, response = reply.outcome, reply.attempt, reply.response
     if response is None:
-        response = error_response(problem or Problem(outcome), rule, _is_browser(incoming))
+        response = error_response(reply.problem or Problem(outcome), rule, _is_browser(incoming))
     duration_s = time.monotonic() - began_at
     metrics.requests(rule.name, outcome).inc()
     metrics.request_duration(rule.name).observe(duration_s)

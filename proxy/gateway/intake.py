@@ -6,9 +6,10 @@ under every scheme that applies (see rules/route_tables.py).
 
 import asyncio
 from contextlib import suppress
-from typing import NamedTuple
 
 from aiohttp import EMPTY_PAYLOAD
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.bodies.fingerprint import ParsedBody, fingerprint
 from proxy.bodies.pool import INLINE_BYTES
@@ -50,7 +51,7 @@ _UNPROTECTED = (
 )
 
 
-class Keys(NamedTuple):
+class Keys(Struct, frozen=True):
     """The valid keys that a request has, before it is known who is calling."""
 
     route: Route
@@ -122,7 +123,7 @@ class Intake:
             # A probe that asks by `{key}` must also ask by the spelling that the backend got.
             sent = as_sent(sources, rule.path, request.path, parsed.as_sent)
             spellings = {*key.spellings, *keys.offered_keys(rule.key_scheme, sent)} - {key.text}
-            key = key._replace(spellings=tuple(sorted(spellings)))
+            key = replace(key, spellings=tuple(sorted(spellings)))
         own = FoundKey(rule.key_scheme, rule.scheme_mark, key, sources)
         return Keys(route, sources, [own, *others], None, parsed)
 
@@ -136,7 +137,7 @@ class Intake:
     ) -> GuardedRequest:
         rule = its_keys.route.rule
         caller, its_keys = await self._identify_caller(incoming, its_keys, trace)
-        method, path, query, *_ = request
+        method, path, query = request.method, request.path, request.query
         body = its_keys.body
         digest = fingerprint(method, path, query, body.digest, rule.ignore)
         values = {}
@@ -222,7 +223,8 @@ class Intake:
         self, incoming: IncomingRequest, its_keys: Keys, trace: Trace
     ) -> tuple[Identity, Keys]:
         """Also gives the keys back, now with the values that `jwt` and `authorize` vouch for."""
-        route, sources, found, refusal, _ = its_keys
+        route, sources = its_keys.route, its_keys.sources
+        found, refusal = its_keys.found, its_keys.refusal
         rule = route.rule
         if route.missing_field:
             self._warn_once(rule, *_UNPROTECTED)
@@ -244,11 +246,12 @@ class Intake:
             also = [selector for each in found for selector in each.scheme.vouched_selectors]
             vouched = await self._credentials.vouch(incoming, rule, sources, also, trace)
             found = [each.with_vouched(vouched) for each in found]
-            its_keys = its_keys._replace(sources=sources._replace(vouched=vouched), found=found)
+            its_keys = replace(its_keys, sources=replace(sources, vouched=vouched), found=found)
         if not self.is_open:
             raise Unavailable("the proxy has not finished starting")
         if len(found) == 1 and not refusal:
-            return identity.identify(*found[0][:4]), its_keys
+            [only] = found
+            return identity.identify(only.scheme, only.mark, only.key, only.sources), its_keys
         return identity.combine(found, refusal, has_caller=has_caller), its_keys
 
     def _warn_once(self, rule: Rule, event: str, fix: str) -> None:

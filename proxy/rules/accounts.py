@@ -26,7 +26,7 @@ def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
 
     The scheme's mark is in the digest, so a record is only ever compared under its own scheme.
     """
-    scheme, mark, key, sources, _ = found
+    scheme, mark, key, sources = found.scheme, found.mark, found.key, found.sources
     if is_unique(scheme, key):
         if not scheme.has_vouched_namespace:
             return None

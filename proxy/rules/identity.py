@@ -8,7 +8,10 @@ refused, where it would otherwise be charged again.
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.core import digests
 from proxy.core.records import Record
@@ -26,7 +29,7 @@ _NO_NAMESPACE = digests.scope_digest([])
 CREDENTIAL = "the credential"
 
 
-class Identity(NamedTuple):
+class Identity(Struct, frozen=True):
     """Where one key scheme puts a request's record. During a change, `others` has the rest."""
 
     key: Key
@@ -77,7 +80,7 @@ class NotGuarded(Exception):
     """The request has no key and needs none, so it streams through."""
 
 
-class FoundKey(NamedTuple):
+class FoundKey(Struct, frozen=True):
     """A valid key that one scheme finds in a request."""
 
     scheme: KeyScheme
@@ -91,7 +94,7 @@ class FoundKey(NamedTuple):
         return all(map(self.sources.values, self.scheme.vouched_selectors))
 
     def with_vouched(self, vouched: Vouched) -> Self:
-        return self._replace(sources=self.sources._replace(vouched=vouched))
+        return replace(self, sources=replace(self.sources, vouched=vouched))
 
 
 def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: bool) -> Identity:
@@ -103,8 +106,10 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
     for each in filter(FoundKey.is_readable, found):
         is_guessable = not (names_a_caller(each.scheme, each.sources) or is_random_uuid(each.key))
         identities.append(
-            identify(*each[:4])._replace(
-                is_active=each.is_active, is_hidden=has_caller and is_guessable
+            replace(
+                identify(each.scheme, each.mark, each.key, each.sources),
+                is_active=each.is_active,
+                is_hidden=has_caller and is_guessable,
             )
         )
     if refusal and not identities:
@@ -112,7 +117,7 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
     first, *others = sorted(identities, key=lambda each: not each.is_active)
     # Where the key is optional, another proxy may be guarding this request, so this one must too.
     is_guarded = isinstance(refusal, NotGuarded) and first.is_active
-    return first._replace(others=tuple(others), if_absent=None if is_guarded else refusal)
+    return replace(first, others=tuple(others), if_absent=None if is_guarded else refusal)
 
 
 def identify(scheme: KeyScheme, mark: str, key: Key, sources: Sources) -> Identity:

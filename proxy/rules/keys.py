@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from hashlib import sha256
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
+
+from msgspec import Struct
 
 from proxy.errors import Problem
 from proxy.rules.paths import PathPattern
@@ -176,7 +178,7 @@ _UUID4 = re.compile(rf"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_
 _FORMATS = {"uuid": (UUID, "a UUID"), "uuid4": (_UUID4, "a version 4 UUID")}
 
 
-class Key(NamedTuple):
+class Key(Struct, frozen=True):
     text: str
     spellings: tuple[str, ...] = ()  # how else it was sent, and so how the backend may know it
 

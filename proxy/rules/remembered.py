@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
+from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
 from proxy.rules.keys import NOT_UTF8
@@ -60,7 +61,7 @@ def as_sent(
     values = {}
     if (segments := pattern.segments_as_sent(path)) is not None:
         values = pattern.values(segments) | {WHOLE_PATH.name: "/" + "/".join(segments)}
-    return sources._replace(path=values, body={**sources.body, **(fields or {})})
+    return replace(sources, path=values, body={**sources.body, **(fields or {})})
 
 
 def remembered(rule: Rule, sources: Sources) -> dict[str, str]:

@@ -27,6 +27,9 @@ from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from proxy.rules.keys import KeyScheme, mark_of, may_offer
 from proxy.rules.paths import PathPattern
 from proxy.rules.routing import CACHED_PATHS, Match, Router, match_lookup
@@ -139,7 +142,7 @@ class OtherScheme(NamedTuple):
     fenced_table: KnownTable | None = None
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     """The rule for a request, and all the schemes that apply to it."""
 
     rule: Rule
@@ -151,7 +154,7 @@ class Route(NamedTuple):
     def may_have_key(self, head: Sources) -> bool:
         """As far as can be told before the body is read."""
         return may_offer(self.rule.key_scheme, head) or any(
-            may_offer(each.scheme, head._replace(path=each.path_values)) for each in self.others
+            may_offer(each.scheme, replace(head, path=each.path_values)) for each in self.others
         )
 
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from urllib.parse import urlencode
 
+from msgspec import Struct
 from multidict import MultiMapping
 
 from proxy.bodies.forms import parse_form
@@ -61,7 +62,7 @@ Vouched = Mapping[Selector, Sequence[str]]
 _NONE: Mapping[Any, Sequence[str]] = MappingProxyType({})
 
 
-class Sources(NamedTuple):
+class Sources(Struct, frozen=True):
     """What selectors read. Bytes that are not UTF-8 stand in the text as lone surrogates."""
 
     headers: MultiMapping[str]

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.background import Job
 from proxy.core.records import AttemptResult, Claim
 from proxy.core.transitions import Event, ending
@@ -206,7 +208,7 @@ class Attempts:
         if result.response is None:
             return False  # It can never be written. The lease will lapse, which leaves a doubt.
         log.error("a response could not be stored", route=claim.route, key=claim.key, bytes=size)
-        return await self._retry_until_written(result._replace(response=None), 0)
+        return await self._retry_until_written(replace(result, response=None), 0)
 
     async def _write_results(self, results: list[AttemptResult]) -> list[bool]:
         by_event: dict[Event, list[AttemptResult]] = {}

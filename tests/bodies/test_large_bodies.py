@@ -182,7 +182,7 @@ def test_fields_are_read_from_json_that_is_not_labelled_so_but_its_bytes_are_com
     assert examine(body, rule, ("id",)) == ParsedBody(stored, {"id": ["m-1"]})
     assert examine(body, rule).digest == stored
     assert "not valid JSON" in examine(Body(b"id=m-1", label), rule, ("id",)).unreadable
-    assert examine(body._replace(content_type="text/xml"), rule, ("id",)).unreadable
+    assert examine(Body(body.content, "text/xml", body.content_encoding), rule, ("id",)).unreadable
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
+from msgspec.structs import replace
 
 from proxy.core.records import Record
 from proxy.core.transitions import State
@@ -127,7 +128,7 @@ def test_the_stored_digests():
     )
 
     found = FoundKey(DEFAULT.key_scheme, "mark", Key("order-1"), sources("order-1", **headers))
-    by_token = found._replace(scheme=key_scheme("jwt:sub")).with_vouched(
+    by_token = replace(found, scheme=key_scheme("jwt:sub")).with_vouched(
         {Selector("jwt", "sub"): ["a"], ISSUER: ["i"]}
     )
     stored = [
