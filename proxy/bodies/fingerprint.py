@@ -64,7 +64,7 @@ def examine(body: Body, policy: RecordPolicy, wanted: tuple[str, ...] = ()) -> P
         try:
             plain = _inflated(body)
             pieces, found = _read(plain, ignore, wanted)
-            texts, as_sent = _as_fields(found)
+            texts, as_sent = _as_fields(found) if found else ({}, {})
             canonical = pieces
             fields = texts and {path: _bounded(values) for path, values in texts.items()}
         except Unreadable as error:
@@ -127,7 +127,7 @@ def _bounded(values: list[str]) -> list[str]:
 
 
 def _inflated(body: Body) -> Body:
-    if not (coding := coding_in(body.content_encoding)):
+    if not (body.content_encoding and (coding := coding_in(body.content_encoding))):
         return body
     return Body(inflate(body.content, coding, MAX_INFLATED_BYTES), body.content_type)
 

@@ -112,7 +112,7 @@ class Guard:
         # A scheme that is no longer active gets no fence, so only a look finds its records.
         must_look = identity.others and not all(each.is_active for each in identity.others)
         if is_retry or is_over_quota or must_look or identity.if_absent:
-            record = await self._inspector.choose(guarded, await find(store, identity))
+            record = await self._find(guarded)
             if record or (is_retry and (record := await find_same_request(store, guarded))):
                 return record
             store.pause.require_none_since(sightings)
@@ -128,8 +128,13 @@ class Guard:
         if record is None and (claim.is_tentative or guarded.request_digests):
             record = await self._find_rival(guarded, claim)
         if record and claim.is_tentative:  # The request may have an older record at another id.
-            return await self._inspector.choose(guarded, await find(store, identity)) or record
+            return await self._find(guarded) or record
         return record or claim
+
+    async def _find(self, guarded: GuardedRequest) -> Record | None:
+        if not guarded.identity.others:
+            return await self._store.records.read(guarded.identity.id)
+        return await self._inspector.choose(guarded, await find(self._store, guarded.identity))
 
     async def _find_rival(self, guarded: GuardedRequest, claim: Claim) -> Record | None:
         """Looks for a record of this request at another id, and frees the claim if there is one.

@@ -128,15 +128,16 @@ def auth_scheme_of(stored: str | None) -> str | None:
     return None if auth_scheme == "-" else auth_scheme
 
 
+def has_digests(stored: str) -> bool:
+    return " " in stored
+
+
 def differing_header(
     stored: str, scheme: KeyScheme, headers: MultiMapping[str], salt: bytes, *, is_lookup: bool
 ) -> str | None:
-    """The name of a header in which a request differs from the one that made a record."""
-    _, *rest = stored.split(" ")
-    if not rest:
-        return None
-    level = Level(int(rest[0]))
-    then = dict(each.split("=") for each in rest[1:])
+    """The name of a header in which a request differs from a record that `has_digests`."""
+    _, number, *digests = stored.split(" ")
+    level, then = Level(int(number)), dict(each.split("=") for each in digests)
     now = _digests(scheme, level, headers, salt)
     for name in sorted(then.keys() | now.keys()):
         # An IP address is no host name to compare with, and a GET lacks much of what a POST has.

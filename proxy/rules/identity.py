@@ -50,7 +50,9 @@ class Identity(Struct, frozen=True):
         """None if the record is this caller's. Otherwise CREDENTIAL, or the header that differs."""
         for each in (self, *self.others):
             if record.id == each.id and record.owner in (None, each.owner) and not each.is_hidden:
-                return record.caller and callers.differing_header(
+                if not (record.caller and callers.has_digests(record.caller)):
+                    return None
+                return callers.differing_header(
                     record.caller, each.scheme, each.sources.headers, each.salt, is_lookup=is_lookup
                 )
         return CREDENTIAL

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import astuple
 
 from proxy.bodies import forms, json_paths, large_json, sorter
 from proxy.bodies.fingerprint import (
@@ -150,7 +151,9 @@ def test_bodies_of_real_size_have_the_digest_of_the_reference():
     paths = ("list.6999.fee", "items.é1b00.amount", "a")
     for body in (Body(content, JSON), Body(b"a=" + content.replace(b" ", b"&"), FORM)):
         rule = terms(ignore=paths)
-        assert examine(body, rule, paths)[:3] == reference_digests.examine(body, rule, paths)
+        assert astuple(examine(body, rule, paths))[:3] == reference_digests.examine(
+            body, rule, paths
+        )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import zlib
 
 import jwt
 import pytest
+from msgspec.structs import astuple
 
 from proxy.bodies import canonical_xml
 from proxy.bodies.fingerprint import MAX_INFLATED_BYTES, MAX_JWT_BYTES, examine, json_at
@@ -110,7 +111,7 @@ def test_the_bounds_themselves_are_allowed():
         Body(token(b"{}").ljust(MAX_JWT_BYTES), JWT),
         Body(gzip.compress(b"{}".ljust(MAX_INFLATED_BYTES), 1), JSON, "gzip"),
     ):
-        assert examine(body, terms(), ("id",))[1:3] == ({"id": []}, None)
+        assert astuple(examine(body, terms(), ("id",)))[1:3] == ({"id": []}, None)
 
 
 UNREADABLE = [
