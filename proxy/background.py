@@ -15,6 +15,8 @@ from typing import Any
 from proxy.errors import Unavailable
 
 _LOOK_FOR_NEW_KEYS_S = 0.1  # Arbitrary. It only compares two small sets in memory.
+# Jobs that all began at once would each open a connection to the database. The value is arbitrary.
+_SPREAD_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ async def _run_for_each(job: Job, keys: Callable[[], Collection[Hashable]]) -> N
 
 
 async def _repeat(job: Job, *arguments: Any) -> None:
+    await asyncio.sleep(random.uniform(0, min(job.every_s, _SPREAD_S)))
     while True:
         began = time.monotonic()
         try:
