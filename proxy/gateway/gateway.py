@@ -162,7 +162,8 @@ def _refusal(error: Problem | Unauthorized | Unavailable) -> Reply:
     if isinstance(error, Unauthorized):
         return Reply("unauthorized", None, error.response)
     problem = error if isinstance(error, Problem) else Problem("database_unavailable")
-    return Reply(problem.code, None, problem=problem)
+    # The traceback would make a cycle with the frame that holds this reply and the request's body.
+    return Reply(problem.code, None, problem=problem.with_traceback(None))
 
 
 async def _send(

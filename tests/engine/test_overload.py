@@ -5,10 +5,13 @@ import contextlib
 import re
 import resource
 import time
+import weakref
 from pathlib import Path
 
 import pytest
 
+from proxy.errors import Overloaded
+from proxy.gateway.gateway import _refusal
 from tests.rig import Connection, Gate, answer, eventually, raw, sql
 
 MIB = 2**20
@@ -77,6 +80,23 @@ async def test_large_responses_wait_in_their_sockets(start, backend, database_ur
     assert await sizes == [2 * MIB] * 150
     assert peak_mib(proxy) - before < 75
     assert not await sql(database_url, "SELECT FROM idempotency_records WHERE state = 'in_doubt'")
+
+
+def test_a_refusal_does_not_keep_its_request_for_the_garbage_collector():
+    class Request:
+        pass
+
+    def refuse(_request):
+        try:
+            raise Overloaded("parsing")
+        except Overloaded as error:
+            reply = _refusal(error)
+        return reply
+
+    alive = weakref.ref(request := Request())
+    reply = refuse(request)
+    del request
+    assert (reply.outcome, alive()) == ("overloaded", None)
 
 
 async def test_large_heads_share_half_of_buffered_and_give_it_back(start):
