@@ -29,10 +29,10 @@ def peak_mib(proxy):
 
 
 async def test_a_flood_is_refused_cheaply_and_a_quiet_tenant_gets_through(start, backend):
-    proxy = await start(limits={"in_flight": 40})
+    proxy = await start(limits={"in_flight": 400})  # One tenant can have 358 of these.
     backend.default = gate = Gate()
-    admitted = [asyncio.create_task(proxy.pay(f"k{n}", caller="loud")) for n in range(36)]
-    await gate.reached(36)
+    admitted = [asyncio.create_task(proxy.pay(f"k{n}", caller="loud")) for n in range(358)]
+    await gate.reached(358)
 
     async def flood(name):
         async with Connection(proxy.port) as connection:
@@ -44,7 +44,7 @@ async def test_a_flood_is_refused_cheaply_and_a_quiet_tenant_gets_through(start,
     began = time.monotonic()
     floods = asyncio.gather(*map(flood, range(16)))
     admitted.append(asyncio.create_task(proxy.pay("k", caller="quiet")))
-    await gate.reached(37)
+    await gate.reached(359)
     assert await floods == [{"overloaded"}] * 16
     assert await proxy.metric("idempotency_requests_total", outcome="overloaded") == 8000
     assert len(proxy.logged("request", outcome="overloaded")) < 500 * (time.monotonic() - began + 2)
