@@ -38,7 +38,7 @@ class Store:
         self._vault = vault = Vault(keys)
         self.pause = pause = Pause(database)
         self.health = Health(database, pause)
-        self.route_tables = RouteTables(database)
+        self.route_tables = RouteTables(database, pause)
         self.fences = Fences(database, vault, self.route_tables, pause)
         self.history = History(database, vault, pause, self.route_tables, self.fences)
         self.attempts = Attempts(database, vault, self.health, pause, self.history)

@@ -162,7 +162,7 @@ class History:
         self._repairs: dict[int, _Repair] = {}
         self._losses: dict[UUID, Loss] = {}
         pause.has_claims = lambda: self._first_claimed_at > 0
-        pause.check, pause.on_open = self._check, tables.note_intact
+        pause.check, pause.before_end = self._check, tables.refresh_after_pause
 
     def note_start(self, claim: Claim) -> None:
         self._running[claim.attempt] = claim

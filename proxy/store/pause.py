@@ -48,7 +48,7 @@ class Pause:
         # History sets these three.
         self.has_claims: Callable[[], bool] = lambda: False
         self.check: Callable[[int], Awaitable[None]] = _nothing
-        self.on_open: Callable[[bool], Awaitable[None]] = _nothing
+        self.before_end: Callable[[], Awaitable[None]] = _nothing
         self._seen: dict[int, str] = {}
         self._paused: set[int] = set()
         self._checks: dict[int, asyncio.Task[None]] = {}
@@ -135,8 +135,9 @@ class Pause:
             self.sightings += 1
             self._paused.add(node)
         else:
-            await self.on_open(node in self._paused)
-            self._paused.discard(node)
+            if node in self._paused:
+                await self.before_end()
+                self._paused.discard(node)
             clock.epoch = epoch
         return bool(is_paused)
 

@@ -30,6 +30,7 @@ from proxy.store import statements
 from proxy.store.citus import Nodes
 from proxy.store.clock import steady_time
 from proxy.store.database import Connection, Unavailable
+from proxy.store.pause import Pause
 from proxy.telemetry.logs import log
 
 SQL = statements.load("route_tables")
@@ -55,11 +56,10 @@ class Membership(NamedTuple):
 
 
 class RouteTables:
-    def __init__(self, database: Nodes) -> None:
-        self._database = database
+    def __init__(self, database: Nodes, pause: Pause) -> None:
+        self._database, self._pause = database, pause
         self._parsed: dict[str, RouteTable] = {}
         self._tables: list[KnownTable] = []
-        self._intact: list[KnownTable] = []  # The set when the database last lacked nothing.
         self._own_text = ""
         self.routing = Routing(())
         self._valid_until = math.inf
@@ -80,7 +80,7 @@ class RouteTables:
         """Puts rules in force that have joined, in this process or in the main one."""
         self._own_text = RouteTable.text_of(rules)
         if membership:
-            self._tables, self._valid_until = membership
+            self._take_up(membership)
         self.routing = Routing(rules, self._tables)
 
     def check_membership(self) -> None:
@@ -103,7 +103,12 @@ class RouteTables:
     async def refresh(self) -> None:
         """Reports that this worker still runs, and learns of tables that others have added."""
         rules, text, began = self.routing.rules, self._own_text, steady_time()
-        tables = await self.read()
+        checked, tables = self._pause.checked.get(0), await self.read()
+        # A server that has lost commits may lack tables. They must not be forgotten, since this
+        # worker has yet to put them back.
+        is_changed = _outline(tables) != _outline(self._tables)
+        if is_changed and checked not in (None, await self._pause.epoch_of(0)):
+            return
         own = next((each for each in tables if each.digest == digest_of(text)), None)
         if own is None or own.idle_s >= ACTIVE_S:
             # It was frozen or cut off for a day, or another proxy started with --accept-key-change.
@@ -116,24 +121,24 @@ class RouteTables:
             membership = Membership(tables, began + GRACE_S - idle_s)
         if rules is not self.routing.rules:  # A reload has overtaken this refresh.
             return
-        if _outline(membership.tables) != _outline(self._tables):
-            self.routing = Routing(rules, membership.tables)
-        self._tables, self._valid_until = membership
+        before, self._tables = _outline(self._tables), tables
+        self._take_up(membership)
+        if _outline(self._tables) != before:
+            self.routing = Routing(rules, self._tables)
 
-    async def note_intact(self, was_paused: bool) -> None:
-        """Called while there is no pause, and just before one ends."""
-        if was_paused and self._tables and self._own_text:
+    async def refresh_after_pause(self) -> None:
+        """Other workers may have put back tables whose ids this one must fence."""
+        if self._tables and self._own_text:
             try:
                 async with asyncio.timeout(self._database.timeout_s):  # A join waits much longer.
-                    await self.refresh()  # Others may have put back tables to be fenced.
+                    await self.refresh()
             except TimeoutError:
                 raise Unavailable("no answer in time") from None
-        self._intact = self._tables
 
     async def put_back(self) -> None:
         """Restores the tables that the database may have lost, which lost claims may need."""
         now = await self._now()
-        for each in {each.digest: each for each in (*self._intact, *self._tables)}.values():
+        for each in self._tables:
             order = {"first_joined": each.first_joined, "joined": each.joined}
             row = {"digest": each.digest, "routes": each.table.text, "seen_at": now - each.idle_s}
             await self._database.fetch(*SQL["put_back"](**row, **order))
@@ -169,6 +174,12 @@ class RouteTables:
             Job(self.refresh, _REFRESH_S, rest=0),
             Job(self.retire_unneeded, _REFRESH_S, rest=0),
         ]
+
+    def _take_up(self, membership: Membership) -> None:
+        """Keeps the tables that it lacks, in case the server has just lost them. See `refresh`."""
+        tables, self._valid_until = membership
+        digests = {each.digest for each in tables}
+        self._tables = [*tables, *(each for each in self._tables if each.digest not in digests)]
 
     async def _join(
         self, rules: Sequence[Rule], *, forget_others: bool, may_refuse: bool

@@ -18,6 +18,7 @@ from proxy.store import Unavailable, history
 from proxy.store.decisions import Decision
 from tests.rig import Cluster, Link, eventually, sql
 from tests.rig import citus as citus_rig
+from tests.rig.production import settings_from
 from tests.store.bouncer import bouncer
 from tests.store.support import (
     ANSWER,
@@ -352,6 +353,28 @@ async def test_a_lost_key_scheme_goes_back_with_its_claims(start, backend):
         assert (await proxy.pay("k", headers=headers)).code == "outcome_unknown"
         assert len(await sql(backup.url, "SELECT FROM idempotency_route_tables")) == 3
         assert len(backend.received()) == 1
+
+
+@pytest.mark.parametrize("first_to_meet_the_loss", ["refresh", "reload"])
+async def test_a_key_scheme_is_not_forgotten_before_it_is_put_back(
+    worker, database_url, tmp_path, first_to_meet_the_loss
+):
+    async def run_with(header):
+        route = {"path": "/payments", "scope": f"header:{header}"}
+        rules = settings_from(tmp_path, routes=[route]).rules
+        worker.route_tables.adopt(rules, await worker.route_tables.join(rules))
+
+    await run_with("A")
+    await worker.forward("kept")
+    restore = await back_up(database_url)
+    await run_with("B")
+    await run_with("C")
+    await restore()
+
+    await (worker.route_tables.refresh() if first_to_meet_the_loss == "refresh" else run_with("A"))
+    assert len(worker.route_tables.routing.route("POST", "/payments").others) == 2
+    await unpaused(worker)
+    assert len(await sql(database_url, "SELECT FROM idempotency_route_tables")) == 3
 
 
 async def test_a_backup_from_before_the_migration_stops_claims_until_it_is_migrated(
