@@ -1,7 +1,9 @@
 """The endpoints under /api, and the OpenAPI document that describes them.
 
-Each endpoint is declared once, by `@_endpoint`, which gives both its route and its description.
-The schemas come from the models that the handlers use.
+Both come from the table `_ENDPOINTS`. Each row names a function that takes the `Operator`, then the
+id in the path if there is one, then perhaps a model called `given`, which is parsed from the query
+of a GET or the body of a POST. The function's annotations give the schemas, and its docstring the
+summary.
 
 To renew the copy in the docs: python -m proxy.admin.api > docs/openapi.json
 """
@@ -9,224 +11,110 @@ To renew the copy in the docs: python -m proxy.admin.api > docs/openapi.json
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel, Field
-from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 
 from proxy.admin import overview, rules
 from proxy.admin.access import OPERATOR
-from proxy.admin.context import CONTEXT
-from proxy.admin.inputs import (
-    ERRORS,
-    AuditFilter,
-    Bulk,
-    Completion,
-    Erasure,
-    OperatorError,
-    RecordFilter,
-    Release,
-    Reopening,
-    Resumption,
-    WithReason,
-)
-from proxy.admin.views import (
-    EARLIER_DECISION,
-    AuditPage,
-    BulkResults,
-    Decided,
-    Entry,
-    HistoryLosses,
-    RecordPage,
-    RecordView,
-    Resumed,
-    View,
-)
-from proxy.doubts.decisions import Action
+from proxy.admin.inputs import ERRORS, Bulk, Input, OperatorError
+from proxy.admin.operators import Operator
+from proxy.admin.views import Problem, View
 from proxy.http.internals import HttpProcessingError
-
-_Body = TypeVar("_Body", bound=WithReason)
 
 _MAX_BULK_BYTES = 8 * 2**20  # room for 1,000 completions of 8 KiB each
 
 _SCHEMAS = "#/components/schemas/{model}"
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 _TOKEN = "One of `admin.tokens`. Under `admin.jwt`, also a JWT wherever its `from` says."
-# The error codes of each kind of endpoint, apart from those that the guard gives.
-_READING = ("not_found", "database_unavailable")
-_LISTING = ("invalid", "database_unavailable")
+# The error codes of each kind of endpoint. Any endpoint can give those of the guard.
+_OF_THE_GUARD = ("unauthorized", "forbidden", "authorizer_unavailable")
+_READING = ("database_unavailable",)
+_LISTING = (*_READING, "invalid")
 _POSTING = (*_LISTING, "request_timeout", "body_too_large")
 _DECIDING = (*_POSTING, "not_found", "wrong_state")
+_RELEASING = (*_DECIDING, "force_required")
 
 
-class ProblemView(View):
-    """RFC 9457."""
-
-    type: str
-    title: str
-    status: int
-    detail: str = Field(description="If a field is at fault, this starts with its name.")
-    code: str = Field(json_schema_extra={"enum": list(ERRORS)})
-    error: dict[str, str]
-    decided: Entry | None = Field(None, description=EARLIER_DECISION)
-
-
-class _Operation(NamedTuple):
+@dataclass
+class _Endpoint:
+    method: str
+    path: str
     name: str
-    summary: str
-    returns: type[BaseModel] | None
-    accepts: type[BaseModel] | None = None  # the query of a GET, or the body of a POST
+    function: Callable[..., Awaitable[View | dict[str, Any]]]
     errors: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        annotations = self.function.__annotations__
+        self.accepts: type[Input] | None = annotations.get("given")
+        self.returns = None if annotations["return"] == dict[str, Any] else annotations["return"]
 
-routes = web.RouteTableDef()
-_OPERATIONS: dict[tuple[str, str], _Operation] = {}
-_Handler = Callable[[web.Request], Awaitable[View | dict[str, Any]]]
+    async def respond(self, request: web.Request) -> web.Response:
+        arguments: list[object] = [request[OPERATOR], *request.match_info.values()]
+        if self.accepts:
+            parse = _parse_body if self.method == "POST" else _parse_query
+            arguments.append(await parse(request, self.accepts))
+        view = await self.function(*arguments)
+        return web.json_response(view.model_dump(mode="json") if isinstance(view, View) else view)
 
-
-def _endpoint(method: str, path: str, *operation: Any) -> Callable[[_Handler], None]:
-    """Adds a route whose handler returns a view. The other arguments are `_Operation`'s."""
-
-    def register(handler: _Handler) -> None:
-        async def respond(request: web.Request) -> web.Response:
-            view = await handler(request)
-            return web.json_response(
-                view.model_dump(mode="json") if isinstance(view, View) else view
-            )
-
-        route = routes.get if method == "get" else routes.post
-        route(path)(respond)
-        _OPERATIONS[method, f"/api{path}"] = _Operation(*operation)
-
-    return register
-
-
-@_endpoint(
-    "get",
-    "/records",
-    "listRecords",
-    "Open records, oldest first, then completed ones; a search by value lists oldest first",
-    RecordPage,
-    RecordFilter,
-    _LISTING,
-)
-async def list_records(request: web.Request) -> View:
-    return await request[OPERATOR].records(RecordFilter.parse(_query(request)))
+    def described(self) -> dict[str, Any]:
+        operation: dict[str, Any] = {"operationId": self.name, "summary": self.function.__doc__}
+        if "{id}" in self.path:
+            operation["parameters"] = [_ID]
+        if self.method == "POST":
+            operation["requestBody"] = {"required": True, **_content("json", self.accepts)}
+        elif self.accepts:
+            fields = self.accepts.model_json_schema()["properties"]
+            operation["parameters"] = [
+                {"name": name, "in": "query", "schema": schema} for name, schema in fields.items()
+            ]
+        responses = {"200": {"description": "Success", **_content("json", self.returns)}}
+        codes = (*_OF_THE_GUARD, *self.errors)
+        for status in sorted({ERRORS[code][0] for code in codes}):
+            meaning = " or ".join(f"`{code}`" for code in codes if ERRORS[code][0] == status)
+            responses[str(status)] = {"description": meaning, **_content("problem+json", Problem)}
+        return {**operation, "responses": responses}
 
 
-@_endpoint("get", "/records/{id}", "getRecord", "One record", RecordView, None, _READING)
-async def show_record(request: web.Request) -> View:
-    return await request[OPERATOR].record(request.match_info["id"])
-
-
-def _decision_endpoint(action: Action, model: type[WithReason], summary: str, *errors: str) -> None:
-    path = f"/records/{{id}}/{action}"
-
-    @_endpoint("post", path, action, summary, Decided, model, (*_DECIDING, *errors))
-    async def decide(request: web.Request) -> View:
-        given = await _parse_body(request, model)
-        return await request[OPERATOR].decide(request.match_info["id"], action, given)
-
-
-_decision_endpoint(
-    "release",
-    Release,
-    "Free a key in doubt, so that its next retry reaches the backend",
-    "force_required",
-)
-_decision_endpoint("complete", Completion, "Give a record in doubt the answer to replay")
-_decision_endpoint(
-    "erase",
-    Erasure,
-    "Drop a completed record's answer and remembered values, and keep its key taken",
-)
-_decision_endpoint(
-    "reopen", Reopening, "Put a record that a probe or an operator completed back into doubt"
-)
-
-
-@_endpoint(
-    "post",
-    "/decisions",
-    "decideMany",
-    "Many decisions, each with a result of its own",
-    BulkResults,
-    Bulk,
-    _POSTING,
-)
-async def decide_many(request: web.Request) -> View:
-    bulk = await _parse_body(request.clone(client_max_size=_MAX_BULK_BYTES), Bulk)
-    return await request[OPERATOR].decide_many(bulk)
-
-
-@_endpoint(
-    "get",
-    "/audit",
-    "listAudit",
-    "Decisions and late successes, newest first",
-    AuditPage,
-    AuditFilter,
-    _LISTING,
-)
-async def list_audit(request: web.Request) -> View:
-    return await request[OPERATOR].audit(AuditFilter.parse(_query(request)))
-
-
-@_endpoint(
-    "get",
-    "/losses",
-    "listLosses",
-    "The commits that the database lost in the last week, newest first",
-    HistoryLosses,
-    None,
-    ("database_unavailable",),
-)
-async def list_losses(request: web.Request) -> View:
-    return await request[OPERATOR].losses()
-
-
-@_endpoint(
-    "post",
-    "/resume",
-    "resume",
-    "Accept new keys again, after a loss that the proxies could not wholly repair",
-    Resumed,
-    Resumption,
-    _POSTING,
-)
-async def resume(request: web.Request) -> View:
-    return await request[OPERATOR].resume(await _parse_body(request, Resumption))
-
-
-@_endpoint("get", "/overview", "getOverview", "The console's figures", overview.Overview)
-async def show_overview(request: web.Request) -> View:
-    operator = request[OPERATOR]
-    return await overview.gather(operator.name, operator.store, operator.role)
-
-
-@_endpoint("get", "/rules", "listRules", "The rules in force", rules.Rules)
-async def list_rules(request: web.Request) -> View:
-    return rules.describe(request.app[CONTEXT].settings.rules)
-
-
-@_endpoint("get", "/openapi.json", "getDocument", "This document", None)
-async def show_document(_: web.Request) -> dict[str, Any]:
+async def _show_document(_: Operator) -> dict[str, Any]:
+    """This document"""
     return document()
 
 
-def _query(request: web.Request) -> dict[str, str]:
-    """An empty parameter counts as absent, as a form would send it."""
+_ENDPOINTS = [
+    _Endpoint("GET", "/records", "listRecords", Operator.records, _LISTING),
+    _Endpoint("GET", "/records/{id}", "getRecord", Operator.record, (*_READING, "not_found")),
+    _Endpoint("POST", "/records/{id}/release", "release", Operator.release, _RELEASING),
+    _Endpoint("POST", "/records/{id}/complete", "complete", Operator.complete, _DECIDING),
+    _Endpoint("POST", "/records/{id}/erase", "erase", Operator.erase, _DECIDING),
+    _Endpoint("POST", "/records/{id}/reopen", "reopen", Operator.reopen, _DECIDING),
+    _Endpoint("POST", "/decisions", "decideMany", Operator.decide_many, _POSTING),
+    _Endpoint("GET", "/audit", "listAudit", Operator.audit, _LISTING),
+    _Endpoint("GET", "/losses", "listLosses", Operator.losses, _READING),
+    _Endpoint("POST", "/resume", "resume", Operator.resume, _POSTING),
+    _Endpoint("GET", "/overview", "getOverview", overview.show),
+    _Endpoint("GET", "/rules", "listRules", rules.show),
+    _Endpoint("GET", "/openapi.json", "getDocument", _show_document),
+]
+routes = [web.route(each.method, each.path, each.respond) for each in _ENDPOINTS]
+
+
+async def _parse_query(request: web.Request, model: type[Input]) -> Input:
     for name in request.query:
         if len(request.query.getall(name)) > 1:
             raise OperatorError("invalid", f"{name[:100]}: expected at most once")
-    return {name: value for name, value in request.query.items() if value}
+    return model.parse(dict(request.query))
 
 
-async def _parse_body(request: web.Request, model: type[_Body]) -> _Body:
+async def _parse_body(request: web.Request, model: type[Input]) -> Input:
+    if model is Bulk:
+        request = request.clone(client_max_size=_MAX_BULK_BYTES)
     try:
-        async with asyncio.timeout(request.app[CONTEXT].settings.limits.read_timeout):
+        async with asyncio.timeout(request[OPERATOR].settings.limits.read_timeout):
             body = await request.read() or b"{}"
     except web.HTTPRequestEntityTooLarge:
         detail = f"request body: expected at most {request.client_max_size} bytes"
@@ -241,69 +129,25 @@ async def _parse_body(request: web.Request, model: type[_Body]) -> _Body:
 
 @cache
 def document() -> dict[str, Any]:
-    models: list[type[BaseModel]] = [ProblemView, Release, Completion, Erasure, Reopening, Bulk]
-    models.append(Resumption)
-    models += [each.returns for each in _OPERATIONS.values() if each.returns]
+    bodies = [each.accepts for each in _ENDPOINTS if each.method == "POST"]
+    models = [Problem, *bodies, *(each.returns for each in _ENDPOINTS)]
     _, schemas = models_json_schema(
-        [(each, "validation") for each in models],
-        ref_template=_SCHEMAS,
-        schema_generator=_PublicNames,
+        [(model, "validation") for model in models if model], ref_template=_SCHEMAS
     )
+    token = {"type": "http", "scheme": "bearer", "description": _TOKEN}
+    paths = {f"/api{each.path}": {each.method.lower(): each.described()} for each in _ENDPOINTS}
     return {
         "openapi": "3.1.0",
         "info": {"title": "idempotency-proxy records API", "version": "1"},
         "security": [{"token": []}],
-        "paths": {
-            path: {method: _described(method, path, operation)}
-            for (method, path), operation in _OPERATIONS.items()
-        },
-        "components": {
-            "securitySchemes": {
-                "token": {"type": "http", "scheme": "bearer", "description": _TOKEN}
-            },
-            "schemas": schemas["$defs"],
-        },
+        "paths": paths,
+        "components": {"securitySchemes": {"token": token}, "schemas": schemas["$defs"]},
     }
 
 
-def _described(method: str, path: str, operation: _Operation) -> dict[str, Any]:
-    codes: dict[int, list[str]] = {}
-    for code in ("unauthorized", "forbidden", "authorizer_unavailable", *operation.errors):
-        codes.setdefault(ERRORS[code][0], []).append(code)
-    responses = {"200": {"description": "Success", **_content("json", operation.returns)}}
-    for status in sorted(codes):
-        meaning = " or ".join(f"`{code}`" for code in codes[status])
-        responses[str(status)] = {"description": meaning, **_content("problem+json", ProblemView)}
-    described: dict[str, Any] = {"operationId": operation.name, "summary": operation.summary}
-    if "{id}" in path:
-        described["parameters"] = [_ID]
-    if method == "post":
-        described["requestBody"] = {"required": True, **_content("json", operation.accepts)}
-    elif operation.accepts:
-        fields = operation.accepts.model_json_schema()["properties"]
-        described["parameters"] = [
-            {"name": name, "in": "query", "schema": schema} for name, schema in fields.items()
-        ]
-    return {**described, "responses": responses}
-
-
 def _content(subtype: str, model: type[BaseModel] | None) -> dict[str, Any]:
-    schema = (
-        {"$ref": _SCHEMAS.format(model=_public(model.__name__))} if model else {"type": "object"}
-    )
+    schema = {"$ref": _SCHEMAS.format(model=model.__name__)} if model else {"type": "object"}
     return {"content": {f"application/{subtype}": {"schema": schema}}}
-
-
-class _PublicNames(GenerateJsonSchema):
-    def normalize_name(self, name: str) -> str:
-        return _public(super().normalize_name(name))
-
-
-def _public(name: str) -> str:
-    """The schema's name in the document. These three are published without their suffix."""
-    return (
-        name.removesuffix("View") if name in ("DoubtsView", "ProblemView", "RecordView") else name
-    )
 
 
 if __name__ == "__main__":

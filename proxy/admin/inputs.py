@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -20,12 +20,13 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from proxy.doubts.decisions import Action
 from proxy.messages import HEADER_NAME, HOP_BY_HOP
 from proxy.rules.keys import UUID, unquoted
 from proxy.rules.problems import problem_body
-from proxy.store.search import AuditQuery, SearchQuery
 
 # Each error code, with its HTTP status and its title.
 ERRORS = {
@@ -63,15 +64,7 @@ MAX_LIMIT = 1000
 MAX_DECISIONS = 1000
 
 PublicState = Literal["in_flight", "in_doubt", "completed"]
-_AUDITED_ACTIONS = (
-    "release",
-    "complete",
-    "reopen",
-    "erase",
-    "late_success",
-    "history_loss",
-    "resume",
-)
+_AUDITED_ACTIONS = (*get_args(Action), "late_success", "history_loss", "resume")
 
 # These keep an error message readable, whatever was sent. Both are arbitrary.
 _MAX_ERRORS_SHOWN = 5
@@ -116,11 +109,11 @@ def _attempt(text: str) -> str:
     return attempt
 
 
-def _name_and_value(text: str) -> str:
+def _name_and_value(text: str) -> tuple[str, str]:
     name, _, value = (each.strip() for each in text.partition(":"))
     if not name or not value:
         raise ValueError("expected NAME:VALUE, such as order:A-17, or *:A-17 for any name")
-    return f"{name}:{value}"
+    return name, value
 
 
 def _audited_action(text: str) -> str:
@@ -132,6 +125,7 @@ def _audited_action(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(storable)]
 TimeWithZone = Annotated[datetime, BeforeValidator(_time_with_zone)]
+Time = TimeWithZone | None
 
 
 class Input(BaseModel):
@@ -163,6 +157,18 @@ class _Filter(Input):
     limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_LIMIT, description="The most that a page holds.")
     cursor: str | None = Field(None, description="The `next` of the page before.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_values(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """An empty value counts as absent, since that is how a form or a script sends none."""
+        return {name: value for name, value in given.items() if value not in (None, "")}
+
+    def conditions(self) -> dict[str, Any]:
+        """The fields that were given, as the store's queries take them."""
+        own = ("key", "record", "limit", "cursor")
+        given = {name: value for name, value in self if value is not None and name not in own}
+        return {"keys": self.spellings, **given}
+
     @property
     def spellings(self) -> list[str]:
         """Each form in which the key may have been stored."""
@@ -181,12 +187,8 @@ class AuditFilter(_Filter):
     action: Annotated[Text, AfterValidator(_audited_action)] | None = Field(
         None, description="Only entries with this action."
     )
-    since: TimeWithZone | None = Field(None, description="Only entries made then or later.")
-    until: TimeWithZone | None = Field(None, description="Only entries made then or earlier.")
-
-    def query(self, record_id: bytes | None) -> AuditQuery:
-        shared = self.model_dump(include={"since", "until", "actor", "action", "route"})
-        return AuditQuery(self.spellings, record_id, **shared)
+    since: Time = Field(None, description="Only entries made then or later.")
+    until: Time = Field(None, description="Only entries made then or earlier.")
 
 
 class RecordFilter(_Filter):
@@ -200,17 +202,8 @@ class RecordFilter(_Filter):
     attempt: Annotated[str, AfterValidator(_attempt)] | None = Field(
         None, description="Only the record with this `X-Idempotency-Attempt`."
     )
-    since: TimeWithZone | None = Field(
-        None, description="Only records first claimed then or later."
-    )
-    until: TimeWithZone | None = Field(
-        None, description="Only records first claimed then or earlier."
-    )
-
-    def query(self) -> SearchQuery:
-        name, _, value = (self.remembered or "").partition(":")
-        shared = self.model_dump(include={"state", "route", "attempt", "cause", "since", "until"})
-        return SearchQuery(self.spellings, remembered=(name, value) if name else None, **shared)
+    since: Time = Field(None, description="Only records first claimed then or later.")
+    until: Time = Field(None, description="Only records first claimed then or earlier.")
 
 
 MAX_HEADER_BYTES = 8000  # for all of a response's headers; many clients read no more than 8 KiB

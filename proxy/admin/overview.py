@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 
 from pydantic import Field
 
+from proxy.admin.operators import Operator
 from proxy.admin.views import View
 from proxy.config.admin import OperatorRole
-from proxy.store import Store, Unavailable
+from proxy.store import Unavailable
 from proxy.telemetry import metrics
 
 _DATABASE_WAIT_S = 2.0  # Arbitrary. After this, the console shows the counters alone.
@@ -25,7 +26,7 @@ _DUPLICATES = (
 )
 
 
-class DoubtsView(View):
+class Doubts(View, title="DoubtsView"):
     count: int
     oldest_seconds: float
 
@@ -46,7 +47,7 @@ class Overview(View):
     operator: str = Field(description="The name of the token that was used.")
     role: OperatorRole
     now: datetime
-    doubts: DoubtsView | None = Field(description="Null while the database is unavailable.")
+    doubts: Doubts | None = Field(description="Null while the database is unavailable.")
     outcomes: dict[str, int] = Field(description="Requests by outcome, the commonest first.")
     shadow: list[ShadowRoute]
     unguarded_writes: int
@@ -57,45 +58,43 @@ class Overview(View):
     failing_controls: list[str] = Field(description="Routes whose probe fails its control.")
 
 
-async def gather(operator: str, store: Store, role: OperatorRole) -> Overview:
-    doubt: DoubtsView | None
-    late: int | None
+async def show(operator: Operator) -> Overview:
+    """The console's figures"""
     try:
-        count, oldest_s = await store.doubts.count(_DATABASE_WAIT_S)
-        doubt = DoubtsView(count=count, oldest_seconds=oldest_s)
-        late = await store.search.count_late_successes(_RECENT_S, _DATABASE_WAIT_S)
+        count, oldest_s = await operator.store.doubts.count(_DATABASE_WAIT_S)
+        late = await operator.store.search.count_late_successes(_RECENT_S, _DATABASE_WAIT_S)
+        doubts = Doubts(count=count, oldest_seconds=oldest_s)
     except Unavailable:
-        doubt = late = None
-    return await asyncio.to_thread(_with_counters, operator, role, doubt, late)
+        doubts, late = None, None
+    return await asyncio.to_thread(_with_counters, operator, doubts, late)
 
 
-def _with_counters(
-    operator: str, role: OperatorRole, doubt: DoubtsView | None, late: int | None
-) -> Overview:
+def _with_counters(operator: Operator, doubts: Doubts | None, late: int | None) -> Overview:
     totals: Counter[str] = Counter()
     outcomes: Counter[str] = Counter()
     shadow: defaultdict[str, Counter[str]] = defaultdict(Counter)
     failing: list[str] = []
     for family in metrics.families():
-        if family.name == "idempotency_probe_control_failing":
-            failing = sorted(each.labels["route"] for each in family.samples if each.value)
-        for name, labels, value, *_ in family.samples if family.type == "counter" else ():
-            totals[name] += int(value)
+        for name, labels, value, *_ in family.samples:
             if name == "idempotency_requests_total":
                 outcomes[labels["outcome"]] += int(value)
             elif name == "idempotency_shadow_total":
                 shadow[labels["route"]][labels["outcome"]] += int(value)
+            elif name == "idempotency_probe_control_failing" and value:
+                failing.append(labels["route"])
+            elif family.type == "counter":
+                totals[name] += int(value)
     return Overview(
-        operator=operator,
-        role=role,
+        operator=operator.name,
+        role=operator.role,
         now=datetime.now(UTC),
-        doubts=doubt,
+        doubts=doubts,
         outcomes=dict((+outcomes).most_common()),
         shadow=[_shadow_route(route, shadow[route]) for route in sorted(shadow)],
         unguarded_writes=totals["idempotency_unguarded_writes_total"],
         late_successes=totals["idempotency_late_successes_total"],
         recent_late_successes=late,
-        failing_controls=failing,
+        failing_controls=sorted(failing),
     )
 
 

@@ -5,7 +5,7 @@ appears here by itself. `_may_hold_secret` says which fields are left out. A dur
 suffix `_seconds`. `_COMPUTED` lists the few members that are more than a copy of a field.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, reduce
 from operator import attrgetter, or_
 from types import NoneType, UnionType
@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import Field, create_model
 from pydantic.fields import FieldInfo
 
+from proxy.admin.operators import Operator
 from proxy.admin.views import View
 from proxy.core.records import NEVER_S
 from proxy.fields.network import BaseUrl, DatabaseUrl, HeaderFields, Target, WebUrl
@@ -177,12 +178,12 @@ def _view_of(section: type[Section]) -> type[View]:
     return create_model(f"{name}View", __base__=View, **fields)
 
 
-Rules = create_model(
-    "Rules",
-    __base__=View,
-    rules=(_json_type(list[Rule]), Field(description="In the order in which they are tried.")),
-)
+class Rules(View):
+    rules: _json_type(list[Rule]) = Field(  # type: ignore[valid-type]
+        description="In the order in which they are tried."
+    )
 
 
-def describe(rules: Iterable[Rule]) -> View:
-    return Rules.model_validate({"rules": _json_value(list(rules))})
+async def show(operator: Operator) -> Rules:
+    """The rules in force"""
+    return Rules(rules=_json_value(operator.settings.rules))

@@ -6,36 +6,33 @@ become the OpenAPI document. Ids and cursors, the opaque strings in these views,
 
 import base64
 import re
-import struct
 import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 from uuid import UUID
 
+from msgspec import DecodeError, msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
-from proxy.admin.inputs import OperatorError, PublicState
+from proxy.admin.inputs import ERRORS, OperatorError, PublicState
 from proxy.core.records import NEVER_S
 from proxy.core.transitions import DOUBTFUL
 from proxy.doubts.decisions import Action, DecisionResult
-from proxy.store.history import Loss
-from proxy.store.search import AuditEntry, Position, RecordDetails
+from proxy.store.search import AuditEntry, AuditPosition, Position, RecordDetails
 
-# The prefixes also stop an id from starting with a hyphen, which a command would take for a flag.
+# An id holds a record's primary key (32 bytes), its attempt (16) and perhaps a time (8). The prefix
+# stops it from starting with a hyphen, which a command would take for a flag.
 _ID = re.compile(r"rec_([A-Za-z0-9_-]{64}|[A-Za-z0-9_-]{75})")
-_CURSOR = re.compile(r"cur_([A-Za-z0-9_-]{60}|[A-Za-z0-9_-]{39})")
-# A cursor holds the number of a scan, a time in microseconds, a row's id and a checksum.
-_HEAD = struct.Struct(">BQ")
-_CHECKSUM_BYTES = 4
-_TIME_BYTES = 8
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-_LAST_MICROSECOND = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
-_ID_BYTES = {"records": 32, "audit": 16}  # a SHA-256 digest, and a UUID
+_CHECKSUM_BYTES = 4
+_Position = TypeVar("_Position", Position, AuditPosition)
 
 
 def public_id(record_id: bytes, attempt: str, reopened_at: datetime | None = None) -> str:
     """A reopened record's id also holds the time, so that no earlier decision can name it."""
-    time = ((reopened_at - _EPOCH) // _MICROSECOND).to_bytes(_TIME_BYTES) if reopened_at else b""
+    time = ((reopened_at - _EPOCH) // _MICROSECOND).to_bytes(8) if reopened_at else b""
     return f"rec_{_encode(record_id + UUID(attempt).bytes + time)}"
 
 
@@ -47,39 +44,27 @@ def id_after_reopening(result: DecisionResult) -> str | None:
 
 def parse_id(text: str) -> tuple[bytes, str, datetime | None]:
     """The primary key, the attempt, and when the record was last reopened."""
-    raw = _decode(found[1]) if (found := _ID.fullmatch(text)) else b""
-    microseconds = int.from_bytes(raw[48:])
-    if not raw or microseconds > _LAST_MICROSECOND:
-        raise OperatorError(
-            "not_found", "id: expected a record's id, as a listing gives it (rec_...)"
-        )
-    reopened_at = _EPOCH + microseconds * _MICROSECOND if raw[48:] else None
-    return raw[:32], str(UUID(bytes=raw[32:48])), reopened_at
+    if found := _ID.fullmatch(text):
+        raw = _decode(found[1])
+        with suppress(OverflowError):
+            reopened_at = _EPOCH + int.from_bytes(raw[48:]) * _MICROSECOND if raw[48:] else None
+            return raw[:32], str(UUID(bytes=raw[32:48])), reopened_at
+    raise OperatorError("not_found", "id: expected a record's id, as a listing gives it (rec_...)")
 
 
-def cursor(position: Position | None, listing: str, keys: list[str]) -> str | None:
-    if position is None:
-        return None
-    microseconds = (position.at - _EPOCH) // _MICROSECOND
-    packed = _HEAD.pack(position.scan, microseconds) + position.id
-    return f"cur_{_encode(packed + _checksum(packed, listing, keys))}"
+def cursor(position: Position | AuditPosition, keys: Sequence[str]) -> str:
+    """The checksum keeps a mistyped cursor, or one of another listing, from skipping rows."""
+    packed = msgpack.encode(position)
+    checksum = zlib.crc32(packed + "\0".join(keys).encode()).to_bytes(_CHECKSUM_BYTES)
+    return f"cur_{_encode(checksum + packed)}"
 
 
-def parse_cursor(text: str | None, listing: str, keys: list[str]) -> Position | None:
-    if text is None:
-        return None
-    raw = _decode(found[1]) if (found := _CURSOR.fullmatch(text)) else b""
-    packed, checksum = raw[:-_CHECKSUM_BYTES], raw[-_CHECKSUM_BYTES:]
-    if len(packed) == _HEAD.size + _ID_BYTES[listing]:
-        scan, microseconds = _HEAD.unpack_from(packed)
-        if checksum == _checksum(packed, listing, keys) and microseconds <= _LAST_MICROSECOND:
-            return Position(scan, _EPOCH + microseconds * _MICROSECOND, packed[_HEAD.size :])
+def parse_cursor(text: str, kind: type[_Position], keys: Sequence[str]) -> _Position:
+    with suppress(ValueError, DecodeError):
+        position = msgpack.decode(_decode(text.removeprefix("cur_"))[_CHECKSUM_BYTES:], type=kind)
+        if cursor(position, keys) == text and position.at.tzinfo:
+            return position
     raise OperatorError("invalid", "cursor: expected the `next` of an earlier page of this listing")
-
-
-def _checksum(packed: bytes, listing: str, keys: list[str]) -> bytes:
-    """Without this, a mistyped cursor or one from another listing would silently skip rows."""
-    return zlib.crc32(packed + "\0".join((listing, *keys)).encode()).to_bytes(_CHECKSUM_BYTES)
 
 
 def _encode(raw: bytes) -> str:
@@ -90,16 +75,21 @@ def _decode(text: str) -> bytes:
     return base64.urlsafe_b64decode(text + "==")
 
 
-EARLIER_DECISION = "The earlier decision that stands in the way, if there is one."
-
+_EARLIER = "The earlier decision that stands in the way, if there is one."
 _NEXT = "The cursor of the next page, or null at the end. A page may be short, or empty, before."
 
 
 class View(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
+    @classmethod
+    def copied_from(cls, source: object, **computed: Any) -> Self:
+        """Each field that is not computed is the source's attribute of the same name."""
+        copied = {name: getattr(source, name) for name in cls.model_fields if name not in computed}
+        return cls(**copied, **computed)
 
-class RecordView(View):
+
+class Record(View, title="RecordView"):
     id: str = Field(description="Opaque. It ends with its attempt, or when the record is reopened.")
     key: str
     state: PublicState
@@ -140,23 +130,22 @@ class RecordView(View):
         if row.reopened_at:
             past_cause = row.doubt_reason or past_cause
         never_expires = row.policy is not None and row.policy.ttl_s >= NEVER_S
-        computed: dict[str, Any] = {
-            "id": public_id(row.id, row.attempt, row.reopened_at),
-            "state": row.state.public,
-            "in_doubt_since": row.lease_until if is_doubtful else None,
-            "expires_at": None if never_expires else row.expires_at,
-            "doubt_reason": row.cause if is_doubtful else None,
-            "past_doubt_since": row.lease_until if was_doubtful else None,
-            "past_doubt_reason": past_cause,
+        return cls.copied_from(
+            row,
+            id=public_id(row.id, row.attempt, row.reopened_at),
+            state=row.state.public,
+            in_doubt_since=row.lease_until if is_doubtful else None,
+            expires_at=None if never_expires else row.expires_at,
+            doubt_reason=row.cause if is_doubtful else None,
+            past_doubt_since=row.lease_until if was_doubtful else None,
+            past_doubt_reason=past_cause,
             # Release 2 stopped the probing of a reopened record by setting this far in the future.
-            "probed_at": None if row.reopened_at else row.probed_at,
-        }
-        copied = {name: getattr(row, name) for name in cls.model_fields if name not in computed}
-        return cls(**copied, **computed)
+            probed_at=None if row.reopened_at else row.probed_at,
+        )
 
 
 class RecordPage(View):
-    records: list[RecordView]
+    records: list[Record]
     next: str | None = Field(description=_NEXT)
 
 
@@ -180,8 +169,7 @@ class Entry(View):
 
     @classmethod
     def of(cls, row: AuditEntry) -> Self:
-        shown = {name: getattr(row, name) for name in cls.model_fields if name != "record"}
-        return cls(**shown, record=public_id(row.record_id, row.attempt, row.reopened_at))
+        return cls.copied_from(row, record=public_id(row.record_id, row.attempt, row.reopened_at))
 
 
 class AuditPage(View):
@@ -207,7 +195,7 @@ class BulkResult(View):
     )
     detail: str | None
     key: str | None = Field(description="Null if the id names no record.")
-    decided: Entry | None = Field(description=f"{EARLIER_DECISION} If `ok`, an earlier erasure.")
+    decided: Entry | None = Field(description=f"{_EARLIER} If `ok`, an earlier erasure.")
 
     @classmethod
     def of(cls, given_id: str, action: Action, result: DecisionResult) -> Self:
@@ -243,11 +231,6 @@ class HistoryLoss(View):
     stops_payments: bool = Field(description="New keys get 503 until an operator resumes.")
     summary: str
 
-    @classmethod
-    def of(cls, loss: Loss) -> Self:
-        shown = {name: getattr(loss, name) for name in cls.model_fields if name != "summary"}
-        return cls(**shown, summary=str(loss))
-
 
 class HistoryLosses(View):
     paused: bool = Field(description="One of the losses stops payments.")
@@ -256,3 +239,15 @@ class HistoryLosses(View):
 
 class Resumed(View):
     losses: list[str] = Field(description="Summaries of the losses that had stopped payments.")
+
+
+class Problem(View, title="ProblemView"):
+    """RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    detail: str = Field(description="If a field is at fault, this starts with its name.")
+    code: str = Field(json_schema_extra={"enum": list(ERRORS)})
+    error: dict[str, str]
+    decided: Entry | None = Field(None, description=_EARLIER)

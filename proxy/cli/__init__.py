@@ -3,7 +3,8 @@
 `commands.py` declares each command's arguments and calls its implementation: `check.py` and
 `demo.py` here, `proxy.onboarding` for `init` and `verify`, `proxy.doctor`, and `proxy.app` for
 `serve`. `records` has subcommands of its own, in `records.py`. `options.py` has the options that
-commands share, and `database.py` opens the store for those that need it.
+override the configuration file, `database.py` opens the store for the commands that need it, and
+`tables.py` aligns their output.
 
 An implementation is imported only when its command runs, so that the others start quickly. A
 command reports a problem that its user can fix by raising `SetupError`, which `main` prints without
@@ -40,10 +41,7 @@ class _LoadsRecordsOnDemand(TyperGroup):
         if args[0] == "records":
             from proxy.cli.records import records
 
-            group = get_group(records)
-            group.epilog = "Example: idempotency-proxy records list --state in_doubt"
-            self.add_command(group, "records")
-            group.name = "records"
+            self.add_command(get_group(records))
         return super().resolve_command(ctx, args)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import typer
 
+from proxy.cli.tables import table
 from proxy.config.layers import LayeredRule, RuleLayer
 from proxy.config.loader import SettingsWithOrigins, load_with_origins
 from proxy.errors import printable
@@ -24,15 +25,26 @@ from proxy.rules.values import BUILT_IN_PLACEHOLDERS
 from proxy.shipped import PRESETS
 from proxy.templates import names_in
 
+_HIDDEN = "(not shown)"
+_SECTIONS = ("probe", "jwt", "cors", "also_look_up")  # each of their members gets a row
+_SECRETS = ("jwt.secret", "probe.database_url")
+_SECRET_TEMPLATES = ("probe.body", "probe.sql")  # only their placeholders are shown
+_URLS = ("probe.path", "jwt.jwks_url", "authorize")  # the values in their queries are hidden
+_EFFECTS = {
+    "enforce": "is guarded",
+    "shadow": "is counted, and always forwarded",
+    "off": "streams through unguarded",
+}
+
+Row = tuple[str, str, str]
+
 
 def run(
     config: Path | None, flags: dict[str, str | None], method: str | None, path: str | None
 ) -> None:
     request = None if method is None else _request(method, path)
-    # A preset can be looked at with no backend in mind.
-    loaded = load_with_origins(
-        config, flags, needs_upstream=config is not None or flags["preset"] is None
-    )
+    needs_upstream = config is not None or flags["preset"] is None  # A preset alone needs none.
+    loaded = load_with_origins(config, flags, needs_upstream=needs_upstream)
     for warning in loaded.settings.warnings:
         typer.echo(f"warning: {warning}", err=True)
     for line in explanation(loaded, *request) if request else summary(loaded):
@@ -50,27 +62,13 @@ def _request(method: str, target: str | None) -> tuple[str, str]:
     return method.upper(), path
 
 
-_WIDEST_PADDING = 60  # Arbitrary. One long value should not widen the whole table.
-_HIDDEN = "(not shown)"
-_SECTIONS = ("probe", "jwt", "cors", "also_look_up")  # each of their members gets a row
-
-Row = tuple[str, str, str]
-
-
 def summary(loaded: SettingsWithOrigins) -> Iterator[str]:
     yield "The configuration is valid. Its routes, in the order in which they are tried:"
-    yield from _table(
-        [
-            (",".join(sorted(rule.methods)), _path_of(stack), rule.mode)
-            for rule, stack in zip(loaded.settings.rules, loaded.layered_rules, strict=True)
-        ]
-    )
-
-
-def _path_of(stack: LayeredRule) -> str:
-    return (
-        "unmatched, with a key" if stack.is_fallback else _as_written(stack.route.written["path"])
-    )
+    rows = []
+    for rule, stack in zip(loaded.settings.rules, loaded.layered_rules, strict=True):
+        path = "unmatched, with a key" if stack.is_fallback else stack.route.written["path"]
+        rows.append((",".join(sorted(rule.methods)), _as_written(path), rule.mode))
+    yield from table(rows, indent="  ")
 
 
 def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator[str]:
@@ -83,36 +81,25 @@ def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator
     if found is None:
         yield f"{method} {path} matches no route, so it streams through unguarded."
         methods = sorted({each for rule in rules for each in rule.methods})
-        if others := [
-            each
-            for each in methods
-            if (other := match(rules, each, path)) and not other.rule.is_fallback
-        ]:
+        matches = {each: match(rules, each, path) for each in methods}
+        others = [each for each, other in matches.items() if other and not other.rule.is_fallback]
+        if others:
             yield f"The path has a route for {', '.join(others)}."
         return
-    stack = loaded.layered_rules[rules.index(found.rule)]
-    effect = {
-        "enforce": "is guarded",
-        "shadow": "is counted, and always forwarded",
-        "off": "streams through unguarded",
-    }[found.rule.mode]
+    rule, effect = found.rule, _EFFECTS[found.rule.mode]
+    stack = loaded.layered_rules[rules.index(rule)]
     if stack.is_fallback:
         yield f"{method} {path} matches no route. With a key it {effect}, as the route unmatched."
     else:
         yield f"{method} {path} matches the route {_name_of(stack)}, and {effect}."
-    own = [_row(stack.route, name) for name in ("path", "lookup") if name in stack.route.written]
-    read = {
-        *dict(found.rule.path.names),
-        *(s.name for s in found.rule.scope_selectors if s.source == "path"),
-        *(s.name for s in found.rule.remember.values() if s.source == "path"),
-    }
-    values = [
-        (f"path:{each}", value, "the request")
-        for each, value in found.path_values.items()
-        if each in read
-    ]
-    yield from _table([*own, *values, *_rows(stack, found.rule)])
-    if found.rule.key_scheme.reads_any_key_header:
+    rows = [_row(stack.route, name) for name in ("path", "lookup") if name in stack.route.written]
+    selectors = (*rule.scope_selectors, *rule.remember.values())
+    read = {*dict(rule.path.names), *(each.name for each in selectors if each.source == "path")}
+    for name, value in found.path_values.items():
+        if name in read:
+            rows.append((f"path:{name}", value, "the request"))
+    yield from table([*rows, *_rows(stack, rule)], indent="  ")
+    if rule.key_scheme.reads_any_key_header:
         yield "With no other key, a header whose name ends in Idempotency-Key is the key."
 
 
@@ -126,17 +113,13 @@ def _rows(stack: LayeredRule, rule: Rule) -> Iterator[Row]:
         if layer is None:
             yield name, _as_written(field.default), "built-in default"
         elif name == "errors":
-            by_code = {
-                code: each
-                for each in reversed(stack.layers)
-                for code in each.values.get("errors", ())
-            }
+            by_code: dict[str, RuleLayer] = {}
+            for each in reversed(stack.layers):
+                by_code |= dict.fromkeys(each.values.get("errors", ()), each)
             yield from (_row(each, name, code) for code, each in by_code.items())
         elif name in _SECTIONS and layer.written[name]:
-            yield from (
-                _row(layer, name, member, remembered=rule.remember)
-                for member in layer.written[name]
-            )
+            for member in layer.written[name]:
+                yield _row(layer, name, member, remembered=rule.remember)
             if name == "probe":
                 yield from _probe_defaults(rule, layer.written[name])
         elif name == "outcomes" and isinstance(entries := layer.written[name], list) and entries:
@@ -157,22 +140,20 @@ def _probe_defaults(rule: Rule, written: dict[str, Any]) -> Iterator[Row]:
 def _row(layer: RuleLayer, *field: str | int, remembered: Iterable[str] = ()) -> Row:
     """A field's name, its value with any secret hidden, and where it was set."""
     value: Any = layer.written
-    for name in field:
-        value = value[name]
-    if field == ("probe", "headers"):
+    for part in field:
+        value = value[part]
+    name = ".".join(map(str, field))
+    if name == "probe.headers":
         value = dict.fromkeys(value or (), _HIDDEN)
-    elif field in (
-        ("jwt", "secret"),
-        ("probe", "database_url"),
-        ("probe", "body"),
-        ("probe", "sql"),
-    ):
+    elif name in _SECRETS:
+        value = _HIDDEN
+    elif name in _SECRET_TEMPLATES:
         known = (*BUILT_IN_PLACEHOLDERS, *remembered)
-        names = ", ".join(f"{{{name}}}" for name in dict.fromkeys(names_in(value)) if name in known)
-        value = f"{_HIDDEN} with {names}" if names and field[1] in ("body", "sql") else _HIDDEN
-    elif field in (("probe", "path"), ("jwt", "jwks_url"), ("authorize",)):
+        used = [f"{{{each}}}" for each in dict.fromkeys(names_in(value)) if each in known]
+        value = f"{_HIDDEN} with {', '.join(used)}" if used else _HIDDEN
+    elif name in _URLS:
         value = re.sub(r"([?&][^=&]*=)(?!\$?\{)[^&}]+", r"\1...", _as_written(value))
-    return ".".join(map(str, field)), _as_written(value), _origin(layer, *field)
+    return name, _as_written(value), _origin(layer, *field)
 
 
 def _origin(layer: RuleLayer, *field: str | int) -> str:
@@ -192,9 +173,3 @@ def _as_written(value: Any) -> str:
     if isinstance(value, str):
         return value.written if isinstance(value, Text) else value
     return "none" if value is None else json.dumps(value)
-
-
-def _table(rows: list[Row]) -> Iterator[str]:
-    first = max(len(row[0]) for row in rows)
-    second = min(_WIDEST_PADDING, max(len(row[1]) for row in rows))
-    return (f"  {a:{first}}  {b:{second}}  {c}" for a, b, c in rows)

@@ -9,14 +9,9 @@ from typing import Annotated
 
 import typer
 
-from proxy.cli.options import (
-    ConfigOption,
-    DatabaseUrlOption,
-    DataDirOption,
-    EditionOption,
-    PresetOption,
-    UpstreamOption,
-)
+from proxy.cli.options import BACKEND, DATABASE, OPTIONS, Source, reads_settings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def demo(
@@ -31,7 +26,7 @@ def demo(
 
 
 def init(
-    upstream: Annotated[str, typer.Option(metavar="URL", help="The backend's address.")],
+    upstream: Annotated[str, OPTIONS["upstream"]],
     openapi: Annotated[
         Path | None,
         typer.Option(
@@ -40,7 +35,7 @@ def init(
             "YAML may hold a million values.",
         ),
     ] = None,
-    preset: PresetOption = None,
+    preset: Annotated[str | None, OPTIONS["preset"]] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A new file, in place of stdout."),
@@ -52,34 +47,24 @@ def init(
     run(upstream, preset, openapi, output)
 
 
+@reads_settings(*BACKEND, *DATABASE)
 def check(
+    source: Source,
     method: Annotated[str | None, typer.Argument(help="A request's method, such as POST.")] = None,
     path: Annotated[str | None, typer.Argument(help="Its path, such as /v1/refunds.")] = None,
-    config: ConfigOption = None,
-    edition: EditionOption = None,
-    preset: PresetOption = None,
-    upstream: UpstreamOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
 ) -> None:
     """Validate the configuration. With METHOD and PATH, show the rule that a request gets."""
     from proxy.cli.check import run
 
-    flags = {
-        "edition": edition,
-        "preset": preset,
-        "upstream": upstream,
-        "database_url": database_url,
-        "data_dir": data_dir,
-    }
-    run(config, flags, method, path)
+    run(*source, method, path)
 
 
+@reads_settings(*BACKEND)
 def verify(
+    source: Source,
     request: Annotated[
         Path, typer.Option(metavar="FILE", help="A .http file with {{key}} in place of the key.")
     ],
-    config: ConfigOption = None,
     other_credential: Annotated[
         str | None,
         typer.Option(metavar="'NAME: VALUE'", help="A header, such as the caller's next token."),
@@ -89,10 +74,7 @@ def verify(
         typer.Option(metavar="'NAME: VALUE'", help="A header that makes it another customer."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Agree to make real payments.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    upstream: UpstreamOption = None,
-    edition: EditionOption = None,
-    preset: PresetOption = None,
+    as_json: AsJson = False,
 ) -> None:
     """Repeat a real payment on a staging backend, without and with the rules, and count.
 
@@ -101,28 +83,13 @@ def verify(
     """
     from proxy.onboarding.verify import run
 
-    flags = {"upstream": upstream, "edition": edition, "preset": preset}
-    raise typer.Exit(
-        run(config, flags, request, other_credential, other_caller, yes=yes, as_json=as_json)
-    )
+    status = run(*source, request, other_credential, other_caller, yes=yes, as_json=as_json)
+    raise typer.Exit(status)
 
 
+@reads_settings(*BACKEND, *DATABASE, "listen", "admin_listen", "workers")
 def serve(
-    config: ConfigOption = None,
-    upstream: UpstreamOption = None,
-    edition: EditionOption = None,
-    preset: PresetOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where callers connect.")
-    ] = None,
-    admin_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Health, metrics, API and console.")
-    ] = None,
-    workers: Annotated[
-        str | None, typer.Option(metavar="N", help="How many processes serve callers.")
-    ] = None,
+    source: Source,
     accept_key_change: Annotated[
         bool,
         typer.Option(
@@ -135,32 +102,18 @@ def serve(
     """Run the proxy. SIGHUP reloads the configuration; SIGTERM drains and stops."""
     from proxy.app import service
 
-    flags = {
-        "upstream": upstream,
-        "edition": edition,
-        "preset": preset,
-        "database_url": database_url,
-        "data_dir": data_dir,
-        "listen": listen,
-        "admin_listen": admin_listen,
-        "workers": workers,
-    }
-    service.serve(service.Start(config, flags, accept_key_change))
+    service.serve(service.Start(*source, accept_key_change))
 
 
+@reads_settings(*BACKEND, *DATABASE)
 def doctor(
-    config: ConfigOption = None,
-    edition: EditionOption = None,
-    preset: PresetOption = None,
-    upstream: UpstreamOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
+    source: Source,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     accept: Annotated[
         list[str] | None,
         typer.Option(metavar="CHECK", help="Show this check's findings as notes. Repeatable."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     scan_seconds: Annotated[
         int, typer.Option(min=0, help="How long to count records by encryption key.")
     ] = 5,
@@ -169,21 +122,13 @@ def doctor(
     from proxy.config import load
     from proxy.doctor import run
 
-    flags = {
-        "edition": edition,
-        "preset": preset,
-        "upstream": upstream,
-        "database_url": database_url,
-        "data_dir": data_dir,
-    }
-    passed = run(load(config, flags), scan_seconds, accept or [], strict=strict, as_json=as_json)
+    passed = run(load(*source), scan_seconds, accept or [], strict=strict, as_json=as_json)
     raise typer.Exit(0 if passed else 1)
 
 
+@reads_settings(*DATABASE)
 def migrate(
-    config: ConfigOption = None,
-    database_url: DatabaseUrlOption = None,
-    data_dir: DataDirOption = None,
+    source: Source,
     distribute: Annotated[
         bool,
         typer.Option(
@@ -218,6 +163,5 @@ def migrate(
             if not moved:
                 typer.echo("The tables were distributed already, and keep their shards.")
 
-    flags = {"database_url": database_url, "data_dir": data_dir}
-    with_store(load(config, flags, needs_upstream=False), run)
+    with_store(load(*source, needs_upstream=False), run)
     typer.echo("The schema is up to date.")

@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import TypeVar
 
-from proxy.app import embedded
 from proxy.config import Settings
 from proxy.errors import SetupError
 from proxy.store import Store, Unavailable
@@ -28,6 +26,9 @@ def with_store(settings: Settings, job: Callable[[Store], Awaitable[Result]]) ->
             store.close()
 
     logs.configure("text", "error")
-    url, data_dir = settings.database.url, settings.database.data_dir
-    with nullcontext(url) if url else embedded.attached(data_dir) as url:
+    if settings.database.url:
+        return asyncio.run(run(settings.database.url))
+    from proxy.app import embedded
+
+    with embedded.attached(settings.database.data_dir) as url:
         return asyncio.run(run(url))

@@ -1,63 +1,42 @@
-"""What `records` prints for people. Nothing is wrapped or cut, so that ids can be copied."""
+"""What `records` prints: text for people, and the audit trail as a table, JSON or CSV.
 
-from collections.abc import Iterator, Sequence
+The trail is printed a page at a time, so that exporting all of it takes little memory.
+"""
+
+import csv
+import json
+import sys
+from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
-from functools import singledispatch
 
-from rich.cells import cell_len
-
-from proxy.admin.views import (
-    BulkResult,
-    BulkResults,
-    Decided,
-    Entry,
-    RecordPage,
-    RecordView,
-    Resumed,
-    View,
-)
-from proxy.cli.records_settle import SettlementPlan
-from proxy.doubts.reports.plan import NOT_IN_REPORT
+from proxy.admin.views import AuditPage, BulkResults, Decided, Entry, Record, RecordPage, Resumed
+from proxy.cli.tables import table
 from proxy.errors import printable
 
-_WIDEST_PADDING = 48  # Arbitrary. One very long key should not widen its column for every row.
 _CONSEQUENCES = {
     "release": "Released {}. Its next retry will reach the backend.",
-    "complete": "Completed {}. If its route is enforced, retries will get your answer.",
-    "erase": "Erased the answer of {}. If its route is enforced, retries will get 410.",
+    "complete": "Completed {}. If its route is enforced, retries will get your response.",
+    "erase": "Erased the response of {}. If its route is enforced, retries will get 410.",
     "reopen": "Reopened {}. It is in doubt until a person decides. Its new id is {id}",
 }
+_AUDIT_HEADINGS = ("AT", "ACTOR", "ACTION", "STATUS", "KEY", "ROUTE", "ATTEMPT", "REASON")
+_FREE_TEXT = ("actor", "key", "route", "reason")
+_MORE = "\nFor more, add: --cursor {}"
 
 
-@singledispatch
-def lines(view: View) -> Iterator[str]:
-    raise TypeError(type(view))
+def listing(page: RecordPage) -> Iterator[str]:
+    rows = [("CLAIMED", "STATE", "STATUS", "KEY", "REQUEST", "ID")]
+    for each in page.records:
+        status, request = str(each.status or "-"), f"{each.method} {each.path}"
+        rows.append((time_text(each.claimed_at), each.state, status, each.key, request, each.id))
+    yield from table(rows) if page.records else ["No records match."]
+    if page.next:
+        yield _MORE.format(page.next)
 
 
-@lines.register
-def _records(page: RecordPage) -> Iterator[str]:
-    rows = [
-        (
-            time_text(each.claimed_at),
-            each.state,
-            str(each.status or "-"),
-            each.key,
-            f"{each.method} {each.path}",
-            each.id,
-        )
-        for each in page.records
-    ]
-    if rows:
-        yield from table([("CLAIMED", "STATE", "STATUS", "KEY", "REQUEST", "ID"), *rows])
-    else:
-        yield "No records match."
-    yield from continuation(page.next)
-
-
-@lines.register
-def _record(record: RecordView) -> Iterator[str]:
-    rows: list[tuple[str, object]] = []
-    for name, value in record:
+def record(view: Record) -> Iterator[str]:
+    rows = []
+    for name, value in view:
         if name == "remembered" and value is None:
             rows.append((name, "(sealed under a key that is not in encryption.keys)"))
         elif name == "remembered":
@@ -65,96 +44,91 @@ def _record(record: RecordView) -> Iterator[str]:
         elif isinstance(value, bool):
             rows.append((name, "yes" if value else "no"))
         elif value is not None:
-            rows.append((name, time_text(value) if isinstance(value, datetime) else value))
-    return table([(name, str(value)) for name, value in rows])
+            rows.append((name, time_text(value) if isinstance(value, datetime) else str(value)))
+    return table(rows)
 
 
-@lines.register
-def _decided(decided: Decided) -> Iterator[str]:
-    if decided.decided:
-        yield printable(f"{decided.key}: {_already_erased(decided.decided)}")
+def decision(view: Decided) -> Iterator[str]:
+    if view.decided:
+        yield printable(f"{view.key}: {_already_erased(view.decided)}")
     else:
-        yield _CONSEQUENCES[decided.action].format(printable(decided.key), id=decided.id)
+        yield _CONSEQUENCES[view.action].format(printable(view.key), id=view.id)
+
+
+def decisions(bulk: BulkResults) -> Iterator[str]:
+    rows = [("ACTION", "KEY", "RESULT", "")]
+    for each in bulk.results:
+        remark = f"Its new id is {each.new_id}" if each.new_id else each.detail
+        if each.ok and each.decided:
+            remark = _already_erased(each.decided)
+        rows.append((each.action, each.key or each.id, each.code or "ok", remark or ""))
+    yield from table(rows)
+    ending = "would apply. Nothing has changed." if bulk.dry_run else "applied."
+    yield f"\n{sum(each.ok for each in bulk.results):,} of {len(bulk.results):,} {ending}"
 
 
 def _already_erased(entry: Entry) -> str:
     return f"{entry.actor} had already erased it, at {time_text(entry.at)}: {entry.reason}"
 
 
-def _remark(result: BulkResult) -> str:
-    if result.ok and result.decided:
-        return _already_erased(result.decided)
-    return f"Its new id is {result.new_id}" if result.new_id else result.detail or ""
-
-
-@lines.register
-def _results(bulk: BulkResults) -> Iterator[str]:
-    rows = [(e.action, e.key or e.id, e.code or "ok", _remark(e)) for e in bulk.results]
-    yield from table([("ACTION", "KEY", "RESULT", ""), *rows])
-    applied = f"{sum(each.ok for each in bulk.results):,} of {len(rows):,}"
-    yield (
-        f"\n{applied} would apply. Nothing has changed."
-        if bulk.dry_run
-        else f"\n{applied} applied."
-    )
-
-
-@lines.register
-def _resumed(view: Resumed) -> Iterator[str]:
+def resumption(view: Resumed) -> Iterator[str]:
     yield from view.losses
     yield "New keys are accepted again." if view.losses else "Nothing was waiting to be resumed."
 
 
-@lines.register
-def _plan(plan: SettlementPlan) -> Iterator[str]:
-    listed = [each for each in plan.doubts if each.why != NOT_IN_REPORT]
-    rows = [
-        ("FAILED" if e.ok is False else e.action, e.value or "-", e.key, e.id, e.detail or e.why)
-        for e in sorted(listed, key=lambda each: (each.ok is False, each.action))
-    ]
-    if rows:
-        yield from table([("ACTION", "VALUE", "KEY", "ID", "WHY"), *rows])
-        yield ""
-    yield f"The report has {plan.rows:,} rows, of which {plan.rows_picked:,} may complete a doubt."
-    verbs = (
-        ("Completed", "released", "left")
-        if plan.applied
-        else ("Would complete", "release", "leave")
-    )
-    absent = len(plan.doubts) - len(listed)
-    yield (
-        f"{verbs[0]} {plan.complete:,}, {verbs[1]} {plan.release:,} and {verbs[2]} {plan.leave:,}"
-        + (f" ({absent:,} not in the report)." if absent else ".")
-        + (f" {plan.failed:,} failed." if plan.failed else "")
-    )
-    if first := next((each for each in plan.doubts if each.action == "complete"), None):
-        yield printable(f"The answer for {first.value}: {first.status} {first.body}")
-    if oldest := plan.oldest_release:
-        yield printable(
-            f"The oldest release is {oldest.value} (key {oldest.key}), claimed at "
-            f"{time_text(oldest.claimed_at)}. The report must reach back that far."
-        )
-    yield from (printable(f"Warning: {each}") for each in plan.warnings)
-    if not plan.applied:
-        yield "Nothing has changed. To carry this out, add --apply."
+async def print_audit_table(pages: AsyncIterator[AuditPage], if_none: str) -> None:
+    is_empty = True
+    async for page in pages:
+        heading, *lines = table([_AUDIT_HEADINGS, *map(_audit_row, page.entries)])
+        if lines and is_empty:
+            print(heading)
+            is_empty = False
+        for line in lines:
+            print(line)
+    if is_empty:
+        print(if_none)
+    if page.next:
+        print(_MORE.format(page.next))
 
 
-def continuation(cursor: str | None) -> Iterator[str]:
-    if cursor:
-        yield f"\nFor more, add: --cursor {cursor}"
+def _audit_row(entry: Entry) -> tuple[str, ...]:
+    action = f"{entry.action} (forced)" if entry.forced else entry.action
+    at, status = time_text(entry.at), str(entry.status or "-")
+    return at, entry.actor, action, status, entry.key, entry.route, entry.attempt, entry.reason
+
+
+async def print_audit_json(pages: AsyncIterator[AuditPage]) -> None:
+    """Prints one object, in the shape of the API's page."""
+    opening, separator = '{"entries": [', ""
+    async for page in pages:
+        print(opening, end="")  # Not before the first page, which may be an error to print instead.
+        opening = ""
+        for entry in page.entries:
+            print(separator + json.dumps(entry.model_dump(mode="json")), end="")
+            separator = ", "
+    print(f'], "next": {json.dumps(page.next)}}}')
+
+
+async def print_audit_csv(pages: AsyncIterator[AuditPage]) -> None:
+    writer = csv.DictWriter(sys.stdout, Entry.model_fields, quoting=csv.QUOTE_ALL)
+    writer.writeheader()
+    async for page in pages:
+        for entry in page.entries:
+            row = entry.model_dump(mode="json")
+            writer.writerow(row | {name: _as_text_cell(row[name]) for name in _FREE_TEXT})
+    if page.next:
+        print(f"There are more entries. Add --all, or --cursor {page.next}", file=sys.stderr)
+
+
+def _as_text_cell(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from reading a formula, a number or a date.
+
+    So it is added unless the text starts with a letter. Control characters are spelled out, since
+    the output may go to a terminal.
+    """
+    shown = printable(text)
+    return shown if shown[:1].isalpha() or not shown else f"'{shown}"
 
 
 def time_text(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}Z"
-
-
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Every cell is escaped here: keys, paths and reasons come from outsiders."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    columns = zip(*cells, strict=True)
-    widths = [min(_WIDEST_PADDING, max(map(cell_len, column))) for column in columns]
-    for row in cells:
-        padded = (
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        )
-        yield "  ".join(padded).rstrip()

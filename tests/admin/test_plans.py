@@ -42,8 +42,8 @@ async def test_each_listing_reads_a_bounded_part_of_the_table(desk):
         (Search.list_records, {"query": SearchQuery(remembered=("order", "A-77"))}, 10),
         (find_by_values, {"name": "order", "values": ["A-77", "A-78"]}, 10),
         (find_by_values, {"name": "key", "values": ["key-77", "key-78"]}, 10),
-        (Search.list_audit, {}, 100),
-        (Search.list_audit, {"query": AuditQuery(["key-71", "KEY-71"])}, 10),
+        (Search.list_audit, {"query": AuditQuery()}, 100),
+        (Search.list_audit, {"query": AuditQuery(keys=["key-71", "KEY-71"])}, 10),
         (Search.list_records, {"query": SearchQuery(attempt=crowd.attempt_of("key-77"))}, 10),
     ]
 

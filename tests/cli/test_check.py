@@ -6,7 +6,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from proxy.admin.rules import describe
+from proxy.admin import rules
+from proxy.admin.operators import Operator
 from proxy.cli.commands import check
 from proxy.config import ConfigError, load
 
@@ -95,7 +96,7 @@ def test_half_a_request_is_a_usage_error(run, arguments):
     assert run("--config", "rules.yaml", *arguments).exit_code == 2
 
 
-def test_it_explains_the_defaults_and_shows_no_secret(run, write, tmp_path):
+async def test_it_explains_the_defaults_and_shows_no_secret(run, write, tmp_path):
     (tmp_path / "secret").write_text("hunter2")
     file = write("""\
         upstream: {url: "http://127.0.0.1:9000"}
@@ -125,7 +126,7 @@ def test_it_explains_the_defaults_and_shows_no_secret(run, write, tmp_path):
     assert ["probe", "none", "unmatched: guard"] in rows(results[2])
     assert "lookup of the route /pay" in run("-c", "rules.yaml", "GET", "/keys/a").stdout
 
-    rules = load(file, {}).rules
-    shown = describe(rules).model_dump_json(exclude={"rules": {"__all__": {"jwt": {"issuer"}}}})
+    view = await rules.show(Operator("alice", "read", None, load(file, {})))
+    shown = view.model_dump_json(exclude={"rules": {"__all__": {"jwt": {"issuer"}}}})
     assert "hunter2" not in shown
     assert '"doubt_statuses":["server_errors"]' in shown

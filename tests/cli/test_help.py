@@ -82,4 +82,5 @@ def test_no_implementation_is_imported_until_a_command_runs(arguments):
 def test_records_imports_no_other_command():
     _, imported = output_and_imports("records", "list", "--help")
     assert "proxy.cli.records" in imported
-    assert not imported & {"proxy.app.service", "proxy.demo", "proxy.doctor", "proxy.onboarding"}
+    assert not imported & {"proxy.app", "proxy.demo", "proxy.doctor", "proxy.onboarding"}
+    assert not imported & {"aiohttp", "proxy.doubts.reports"}

@@ -13,6 +13,7 @@ from proxy.core.transitions import Event, State
 from proxy.errors import SetupError
 from proxy.store import Unavailable
 from proxy.store.decisions import Decision
+from proxy.store.search import AuditQuery
 from tests import rig
 from tests.rig import citus as rig_citus
 from tests.rig import eventually, sql
@@ -42,7 +43,7 @@ async def assert_operators_and_probes_reach_every_shard(store):
     decisions = [Decision(each.id, each.attempt, "ann", "checked") for each in doubts]
     completions = [store.decisions.complete(each, ANSWER, 3600) for each in decisions[:10]]
     assert all(await asyncio.gather(*completions, *map(store.decisions.release, decisions[10:])))
-    assert len((await store.search.list_audit(limit=50))[0]) == 20
+    assert len((await store.search.list_audit(AuditQuery(), limit=50))[0]) == 20
 
 
 @pytest.mark.one_server

@@ -1,5 +1,6 @@
 -- What operators read. Postgres plans each statement once for all values, so each index has its own
--- statement. Those that scan an index return at most :limit rows, with each position as `at`.
+-- statement. Those that scan an index return at most :limit rows that follow the position
+-- (:at, :after_id). Each row's own position is (at, id).
 
 -- name: scan_open
 -- Oldest first. The index has only the time, and all claims of one batch share theirs. So the inner
@@ -61,7 +62,8 @@ LIMIT :limit;
 
 -- name: scan_key
 -- An id starts with a digest of its key, so one key's records are neighbours in the primary key.
-SELECT claimed_at AS at, id, {state} AS state, route, claimed_at, doubt_reason, reopened_at,
+-- They are in the order of their ids alone, so the time in their position never changes.
+SELECT :at::timestamptz AS at, id, {state} AS state, route, claimed_at, doubt_reason, reopened_at,
     remembered
 FROM idempotency_records AS r
 WHERE id > greatest(:first::bytea, :after_id::bytea) AND id <= :last AND key = :key
