@@ -3,24 +3,16 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    GetPydanticSchema,
-    TypeAdapter,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from proxy.config.errors import MIN_TOKEN_LENGTH
 from proxy.fields.network import Listen, Tls
 from proxy.fields.scalars import (
-    BARE_HEADING_IS_EMPTY,
-    ONE_OR_MORE,
+    Choice,
     Label,
-    Many,
+    Map,
+    OneOrMore,
     Section,
-    choice,
     parsed,
     setting,
 )
@@ -43,37 +35,26 @@ def _token(text: str) -> str:
 
 
 _Token = Annotated[str, parsed(_token, "token")]
-_PLAIN_TOKEN: TypeAdapter[str] = TypeAdapter(
-    _Token, config={"hide_input_in_errors": True, "defer_build": True}
-)
 
 
 class OperatorToken(Section):
     token: _Token = setting(..., "The bearer token.", secret=True)
-    role: Annotated[OperatorRole, choice("read", "decide")] = setting(
+    role: Choice[OperatorRole] = setting(
         "decide", "`read` can only look at records. `decide` can also change them."
     )
 
 
-def _with_or_without_role(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    is_plain = not isinstance(value, dict)
-    return validate({"token": _PLAIN_TOKEN.validate_python(value)} if is_plain else value)
+def _with_or_without_role(value: Any) -> Any:
+    """A token that stands alone is checked here, so that its error has the location as written."""
+    return {"token": _token(value)} if isinstance(value, str) else value
 
 
-_AnyToken = Annotated[
-    OperatorToken,
-    WrapValidator(_with_or_without_role),
-    GetPydanticSchema(
-        get_pydantic_json_schema=lambda schema, handler: {
-            "anyOf": [_PLAIN_TOKEN.json_schema(), handler(schema)]
-        }
-    ),
-]
+_AnyToken = Annotated[OperatorToken, BeforeValidator(_with_or_without_role, _Token | OperatorToken)]
 
 
 class SignOnFields(Jwt):
     name: MemberPath = setting("sub", "The claim that names an operator in the audit trail.")
-    decide: dict[MemberPath, Annotated[Many[Label], ONE_OR_MORE]] = setting(
+    decide: dict[MemberPath, OneOrMore[Label]] = setting(
         {},
         "The claims that give an operator the `decide` role. Each must equal or contain one of "
         "the values given here. Other operators get `read`.",
@@ -93,7 +74,7 @@ class Admin(Section):
         "127.0.0.1:8081", "Where health checks, metrics, the API and the console are served."
     )
     tls: Tls | None = setting(None, "Serve the admin listener over TLS.")
-    tokens: Annotated[dict[Label, _AnyToken], BARE_HEADING_IS_EMPTY] = setting(
+    tokens: Map[Label, _AnyToken] = setting(
         {},
         f"Each operator's name, as the audit shows it, and bearer token of {MIN_TOKEN_LENGTH} "
         "characters or more, alone or with a `role`.",

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.document import Document
 from proxy.config.errors import MAX_ERRORS_SHOWN, Location
 from proxy.config.settings import Service
 from proxy.fields.scalars import (
-    Many,
+    Entries,
     Section,
     Text,
     chosen,
@@ -47,9 +47,7 @@ def _edition(text: str) -> int:
 
 class PresetFile(Section):
     defaults: RuleFields = setting({}, "Rule fields for every route that does not set its own.")
-    routes: Annotated[
-        Many[RouteFields], BeforeValidator(lambda value: [] if value is None else value)
-    ] = setting(
+    routes: Entries[RouteFields] = setting(
         [],
         "The first route whose method and path match a request guards it. With none, here or in "
         "the preset, every POST, PUT, PATCH and DELETE that has a key is guarded.",

@@ -6,16 +6,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, InstanceOf, ValidationInfo, field_validator
+from pydantic import AfterValidator, InstanceOf, ValidationInfo, field_validator
 
 from proxy.config.admin import Admin
 from proxy.fields.network import DatabaseUrl, Listen, Tls, UpstreamUrl, WebUrl
 from proxy.fields.scalars import (
-    ONE_OR_MORE,
     Boolean,
+    Choice,
+    Count,
     Duration,
+    Entries,
     Folder,
     Many,
+    OneOrMore,
     Period,
     ReadableFile,
     Section,
@@ -57,7 +60,7 @@ class NotifyFields(Section):
         "The secret that signs events, as in Standard Webhooks: `whsec_` followed by base64.",
         secret=True,
     )
-    events: Annotated[Many[Annotated[str, choice(*EVENTS)]], ONE_OR_MORE] = setting(
+    events: OneOrMore[Annotated[str, choice(*EVENTS)]] = setting(
         list(EVENTS), "Which events to send."
     )
 
@@ -68,11 +71,7 @@ def _each_url_once(receivers: tuple[NotifyFields, ...]) -> tuple[NotifyFields, .
     return receivers
 
 
-Notify = Annotated[
-    Many[NotifyFields],
-    BeforeValidator(lambda value: [] if value is None else value),
-    AfterValidator(_each_url_once),
-]
+Notify = Annotated[Entries[NotifyFields], AfterValidator(_each_url_once)]
 
 
 class Retention(Section):
@@ -92,7 +91,7 @@ class Upstream(Section):
         "The backend's address: `http://host:port`, `https://host:port` or `unix:/path`. If an "
         "HTTP URL has a path, it is added in front of each request's path.",
     )
-    host: Annotated[Literal["keep", "rewrite"], choice("keep", "rewrite")] = setting(
+    host: Choice[Literal["keep", "rewrite"]] = setting(
         "keep", "`keep` passes on each caller's `Host`; `rewrite` sends that of `url`."
     )
     connect_timeout: Period = setting("5s", "The longest that opening a connection may take.")
@@ -144,7 +143,7 @@ class Limits(Section):
         "30s",
         "How long a caller has to send a guarded request, or to read each piece of a response.",
     )
-    in_flight: Annotated[int, integer(1, 10**9)] = setting(
+    in_flight: Count = setting(
         2048, "The most guarded requests in one worker, including duplicates that wait."
     )
     buffered: Size = setting(
@@ -152,7 +151,7 @@ class Limits(Section):
         "The memory that one worker may use for guarded requests' bodies, their responses, and "
         "large request heads.",
     )
-    recent_claims: Annotated[int, integer(1, 10**9)] = setting(
+    recent_claims: Count = setting(
         100_000, "How many claims each worker remembers, to put back if the database loses them."
     )
 
@@ -167,16 +166,16 @@ class Encryption(Section):
 
 
 class Log(Section):
-    format: Annotated[Literal["auto", "json", "text"], choice("auto", "json", "text")] = setting(
+    format: Choice[Literal["auto", "json", "text"]] = setting(
         "auto", "`auto` is text on a terminal and JSON elsewhere."
     )
-    level: Annotated[
-        Literal["debug", "info", "warning", "error"], choice("debug", "info", "warning", "error")
-    ] = setting("info", "The least severe event that is logged.")
+    level: Choice[Literal["debug", "info", "warning", "error"]] = setting(
+        "info", "The least severe event that is logged."
+    )
 
 
 class Service(Section):
-    unmatched: Annotated[Literal["pass", "guard"], choice("pass", "guard")] = setting(
+    unmatched: Choice[Literal["pass", "guard"]] = setting(
         "guard",
         "What happens to a POST, PATCH, PUT or DELETE that matches no route but has a key in a "
         "header. `guard` applies `defaults` to it, and `pass` forwards it unguarded.",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
 
-from proxy.fields.scalars import BARE_HEADING_IS_EMPTY, ReadableFile, Section, parsed, setting
+from proxy.fields.scalars import Map, ReadableFile, Section, parsed, setting
 from proxy.messages import FRAMING, HEADER_NAME
 
 _HOST = r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Za-z:.%]+\])"
@@ -158,14 +158,8 @@ DatabaseUrl = Annotated[str | None, parsed(_database_url, "URL")]
 Target = Annotated[str, parsed(_target, "path and query")]
 HeaderName = Annotated[str, parsed(_header_name, "header")]
 SentHeaderName = Annotated[str, parsed(_sent_header_name, "header")]
-HeaderFields = Annotated[
-    dict[
-        SentHeaderName,
-        Annotated[str, parsed(_header_value, "text", type=["string", "number", "boolean"])],
-    ],
-    BARE_HEADING_IS_EMPTY,
-    AfterValidator(each_name_once),
-]
+_HeaderValue = Annotated[str, parsed(_header_value, "text", type=["string", "number", "boolean"])]
+HeaderFields = Annotated[Map[SentHeaderName, _HeaderValue], AfterValidator(each_name_once)]
 
 
 class Tls(Section):

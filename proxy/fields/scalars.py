@@ -24,11 +24,14 @@ from pydantic_core import core_schema
 
 from proxy.core.records import NEVER_S
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 # Both are arbitrary. They keep sums of these values within what Postgres can store.
 MAX_DURATION_S = 100 * 365 * 86400
 MAX_SIZE = 1 << 40
+
+MAX_FILE_BYTES = 1 << 20  # Arbitrary, and far beyond any real configuration, secret or key set.
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
 _DURATION_PART = rf"({_NUMBER}) ?(ms|s|m|h|d) ?"
@@ -80,15 +83,10 @@ def optional(
 
 def parsed(parse: Callable[[str], Any], title: str, **json_schema: Any) -> GetPydanticSchema:
     """Marks a field as one scalar, read by `parse`. `title` names its kind for people."""
-    return _scalar(lambda text, _: parse(text), title, json_schema)
 
-
-def _scalar(
-    parse: Callable[[str, ValidationInfo], Any], title: str, json_schema: dict[str, Any]
-) -> GetPydanticSchema:
-    def validate(value: Any, info: ValidationInfo) -> Any:
+    def validate(value: Any) -> Any:
         if isinstance(value, str | int):
-            return parse(value if isinstance(value, str) else str(value), info)
+            return parse(value if isinstance(value, str) else str(value))
         if isinstance(value, dict):
             hint = "a colon and a space start a field, so remove the space or add quotes"
             raise ValueError(f"expected one value ({title}), not fields; {hint}")
@@ -99,7 +97,7 @@ def _scalar(
     if "pattern" in schema or "enum" in schema or "string" not in schema["type"]:
         schema = {"anyOf": [schema, {"type": "string", "pattern": r"\$\{"}]}  # Or a variable.
     return GetPydanticSchema(
-        lambda _type, _handler: core_schema.with_info_plain_validator_function(validate),
+        lambda _type, _handler: core_schema.no_info_plain_validator_function(validate),
         lambda _schema, _handler: {**schema, "x-kind": title},
     )
 
@@ -110,7 +108,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def at_least_one(items: tuple[T, ...]) -> tuple[T, ...]:
+def at_least_one(items: T) -> T:
     if not items:
         raise ValueError("expected at least one")
     return items
@@ -121,15 +119,14 @@ def _or_its_item(schema: Any, handler: Any) -> dict[str, Any]:
     return {"anyOf": [array, array["items"]]}
 
 
+_OR_ITS_ITEM = GetPydanticSchema(get_pydantic_json_schema=_or_its_item)
+
 # A list, where a single value may be written without the brackets.
-Many = Annotated[
-    tuple[T, ...],
-    BeforeValidator(_listed),
-    GetPydanticSchema(get_pydantic_json_schema=_or_its_item),
-]
-ONE_OR_MORE = AfterValidator(at_least_one)
-# YAML reads a heading with nothing under it as null.
-BARE_HEADING_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
+Many = Annotated[tuple[T, ...], BeforeValidator(_listed), _OR_ITS_ITEM]
+OneOrMore = Annotated[Many[T], AfterValidator(at_least_one)]
+# YAML reads a heading with nothing under it as null. For these two kinds, that means empty.
+Entries = Annotated[Many[T], BeforeValidator(lambda value: [] if value is None else value)]
+Map = Annotated[dict[K, T], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 def chosen(text: str, choices: Iterable[str]) -> str:
@@ -145,9 +142,12 @@ def choice(*choices: str) -> GetPydanticSchema:
     return parsed(lambda text: chosen(text, choices), one_of(choices), enum=list(choices))
 
 
-def choice_of(literal: Any) -> GetPydanticSchema:
-    """One of the values of a `Literal` type."""
-    return choice(*get_args(literal))
+def _choice_of_literal(literal: Any, handler: Any) -> Any:
+    return handler.generate_schema(Annotated[str, choice(*get_args(literal))])
+
+
+# One of the values of a `Literal`, as in `Choice[Literal["keep", "rewrite"]]`.
+Choice = Annotated[T, GetPydanticSchema(_choice_of_literal)]
 
 
 def integer(least: int, most: int, title: str = "whole number") -> GetPydanticSchema:
@@ -220,7 +220,7 @@ def _label(text: str) -> str:
 def _local_path(text: str, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     try:
-        return folder / Path(_label(text)).expanduser()
+        return folder / Path(text).expanduser()
     except RuntimeError:
         raise ValueError("expected a path, but the home folder after ~ is unknown") from None
 
@@ -241,6 +241,18 @@ def _watched_file(text: str, info: ValidationInfo) -> Path:
     return _readable_file(text, info)
 
 
+def read_small_file(path: Path) -> bytes:
+    """Raises a ValueError whose text can follow the file's name in a sentence."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror})") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"is over {MAX_FILE_BYTES >> 20} MiB")
+    return content
+
+
 _DURATION = f"({_NUMBER} ?([mM]?[sS]|[mhHdD]) ?)+"
 
 Boolean = Annotated[bool, parsed(_boolean, "true or false", type="boolean")]
@@ -250,9 +262,10 @@ Ttl = Annotated[float, parsed(_ttl, "duration or never", pattern=f"^({_DURATION}
 Size = Annotated[int, parsed(_size, "size", pattern=f"^{_NUMBER} ?([kKmMgG][iI]?)?[bB]$")]
 Label = Annotated[str, parsed(_label, "text")]
 OptionalLabel = Annotated[str | None, parsed(_label, "text")]
-Folder = Annotated[Path, _scalar(_local_path, "folder", {})]
-ReadableFile = Annotated[Path, _scalar(_readable_file, "file", {})]
-WatchedFile = Annotated[Path | None, _scalar(_watched_file, "file", {})]
+Count = Annotated[int, integer(1, 10**9)]
+Folder = Annotated[Path, parsed(_label, "folder"), AfterValidator(_local_path)]
+ReadableFile = Annotated[Path, parsed(_label, "file"), AfterValidator(_readable_file)]
+WatchedFile = Annotated[Path | None, parsed(_label, "file"), AfterValidator(_watched_file)]
 
 
 class Text(str):

@@ -18,11 +18,11 @@ from proxy.bodies.json_paths import member
 from proxy.bodies.replays import decoded
 from proxy.fields.network import HeaderName, each_name_once
 from proxy.fields.scalars import (
-    BARE_HEADING_IS_EMPTY,
-    ONE_OR_MORE,
-    Many,
+    Choice,
+    Map,
+    OneOrMore,
     Section,
-    choice_of,
+    at_least_one,
     integer,
     optional,
     parsed,
@@ -42,28 +42,26 @@ def _text(text: str) -> str:
     return str(text)
 
 
-def _null_is_a_value(value: Any) -> Any:
-    return [None] if value is None else value
-
-
 _Value = Annotated[str, parsed(str, "value", type=["string", "number", "boolean"])]
-_HeaderValues = Annotated[Many[_Value], ONE_OR_MORE]
-_MemberValues = Annotated[Many[_Value | None], ONE_OR_MORE, BeforeValidator(_null_is_a_value)]
+_HeaderValues = Annotated[Map[HeaderName, OneOrMore[_Value]], AfterValidator(each_name_once)]
+_NULL_IS_A_VALUE = BeforeValidator(lambda value: [None] if value is None else value)
+_MemberValues = Map[MemberPath, Annotated[OneOrMore[_Value | None], _NULL_IS_A_VALUE]]
+_SomeStatuses = Annotated[Statuses, AfterValidator(at_least_one)]
 
 
 class Outcome(Section):
-    status: Annotated[Statuses, ONE_OR_MORE] = optional("The response has one of these statuses.")
-    headers: Annotated[
-        dict[HeaderName, _HeaderValues], BARE_HEADING_IS_EMPTY, AfterValidator(each_name_once)
-    ] = setting({}, "Each header has one of its values. A value may end in `*`.")
-    body: Annotated[dict[MemberPath, _MemberValues], BARE_HEADING_IS_EMPTY] = setting(
+    status: _SomeStatuses = optional("The response has one of these statuses.")
+    headers: _HeaderValues = setting(
+        {}, "Each header has one of its values. A value may end in `*`."
+    )
+    body: _MemberValues = setting(
         {},
         "Each JSON member, such as `errors.0.code` or `items.*.status`, has one of its values. "
         '`"*"` is any but null, false or empty, and `<text>` any such string; `null` also matches '
         "an absent one.",
     )
     text: Annotated[str | None, parsed(_text, "text")] = optional("The body holds this text.")
-    then: Annotated[Then, choice_of(Then)] = setting(..., "What such a response means.")
+    then: Choice[Then] = setting(..., "What such a response means.")
 
     @property
     def reads_body(self) -> bool:

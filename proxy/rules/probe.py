@@ -4,13 +4,14 @@ A probe is either an HTTP request or a SQL query. The code that runs it is in pr
 """
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from proxy.fields.network import BaseUrl, DatabaseUrl, HeaderFields, SentHeaderName, Target
 from proxy.fields.scalars import (
     Boolean,
+    Choice,
     Duration,
     Many,
     Section,
@@ -22,7 +23,7 @@ from proxy.fields.scalars import (
     setting,
 )
 from proxy.rules.outcomes import ProbeOutcome
-from proxy.rules.values import AS_TEMPLATE, MemberPath
+from proxy.rules.values import JsonTemplate, MemberPath
 from proxy.templates import PLACEHOLDER, names_in
 
 _HTTP_FIELDS = ("method", "url", "path", "headers", "body", "borrow", "host", "pick")
@@ -43,7 +44,7 @@ class Answer(Section):
         {},
         "Headers of the stored response, such as `Location`. Placeholders are filled in as text.",
     )
-    body: Annotated[Any, AS_TEMPLATE] = setting(
+    body: JsonTemplate = setting(
         None,
         "The body of the stored response, as JSON. A placeholder that stands alone keeps its "
         "type. With a `Content-Type` other than JSON, give a string, which is stored as it is. "
@@ -88,7 +89,7 @@ class Probe(Section):
         if_absent="",
     )
     headers: HeaderFields = setting({}, "Headers to send, such as a credential.", secret=True)
-    body: Annotated[Any, AS_TEMPLATE] = setting(
+    body: JsonTemplate = setting(
         None, "The request body, sent as JSON. Placeholders are filled in as strings.", secret=True
     )
     borrow: Many[SentHeaderName] = setting(
@@ -96,7 +97,7 @@ class Probe(Section):
         "Headers to copy from the caller's retry, such as its credential. The probe then runs "
         "only when a retry arrives.",
     )
-    host: Annotated[Literal["upstream", "payment"], choice("upstream", "payment")] = setting(
+    host: Choice[Literal["upstream", "payment"]] = setting(
         "payment",
         "Which `Host` to send, unless `headers` or `url` names one. `upstream` is that of "
         "`upstream.url`, and `payment` the one that the payment was forwarded with.",

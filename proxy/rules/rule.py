@@ -10,23 +10,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator
-
 from proxy.core.records import Compare, OnDoubt, RecordPolicy
 from proxy.fields.scalars import (
-    BARE_HEADING_IS_EMPTY,
     Boolean,
+    Choice,
+    Count,
     Duration,
     Label,
     Many,
+    Map,
     Period,
     Section,
     Ttl,
     boolean_or,
-    choice_of,
-    did_you_mean,
-    integer,
-    one_of,
     optional,
     setting,
 )
@@ -42,17 +38,16 @@ from proxy.rules.keys import (
 )
 from proxy.rules.outcomes import Outcome
 from proxy.rules.probe import Probe
-from proxy.rules.problems import ERROR_PLACEHOLDERS
 from proxy.rules.sections import Authorize, Cors, ErrorStyle, Jwt
 from proxy.rules.selectors import VOUCHED, Selector
 from proxy.rules.values import (
-    AS_JSON,
-    AS_TEMPLATE,
     AnySelector,
     DoubtStatuses,
     EchoSelector,
     ErrorCode,
+    ErrorMembers,
     Ignored,
+    JsonMembers,
     KeySelectors,
     LookupPath,
     Methods,
@@ -61,7 +56,6 @@ from proxy.rules.values import (
     Statuses,
     StoredSelector,
 )
-from proxy.templates import names_in
 
 OnOutage = Literal["refuse", "forward"]
 Mode = Literal["enforce", "shadow", "off"]
@@ -71,9 +65,6 @@ ScopeRequired = bool | Literal["with_cookies"]
 _POSSIBLE_CREDENTIALS = [*USUAL_CREDENTIALS, Selector("header", "cookie")]
 _REQUEST_ID = Selector("header", "x-request-id")  # Gateways add it to every request.
 
-_Format = Annotated[KeyFormat, choice_of(KeyFormat)]
-_Spelling = Annotated[KeySpelling, choice_of(KeySpelling)]
-_Unique = Annotated[UniqueKeys, choice_of(UniqueKeys)]
 _ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
 _AS_IN_THE_RULE = "Replaces the route's own value in this lookup."
 
@@ -84,13 +75,13 @@ class KeySchemeFields(Section):
     key: KeySelectors = optional(_AS_IN_THE_RULE)
     scope: Many[AnySelector] = optional(_AS_IN_THE_RULE)
     namespace: Many[AnySelector] = optional(_AS_IN_THE_RULE)
-    format: _Format = optional(_AS_IN_THE_RULE)
-    key_spelling: _Spelling = optional(_AS_IN_THE_RULE)
-    unique_keys: _Unique = optional(_AS_IN_THE_RULE)
+    format: Choice[KeyFormat] = optional(_AS_IN_THE_RULE)
+    key_spelling: Choice[KeySpelling] = optional(_AS_IN_THE_RULE)
+    unique_keys: Choice[UniqueKeys] = optional(_AS_IN_THE_RULE)
 
 
 class RuleFields(Section):
-    mode: Annotated[Mode, choice_of(Mode)] = setting(
+    mode: Choice[Mode] = setting(
         "enforce",
         "`enforce` guards requests. `shadow` forwards everything, and counts what `enforce` "
         "would have done. `off` lets requests stream through.",
@@ -105,15 +96,13 @@ class RuleFields(Section):
     required: Boolean = setting(
         True, "Reject a request that has no key. If false, it is forwarded unguarded."
     )
-    format: _Format = setting(
+    format: Choice[KeyFormat] = setting(
         "any", "What a key must look like. Under the UUID formats, letter case does not count."
     )
-    key_spelling: _Spelling = setting(
+    key_spelling: Choice[KeySpelling] = setting(
         "lenient", 'With `lenient`, a header with `k, k` or `"k";p=1` holds the key `k`.'
     )
-    max_key_length: Annotated[int, integer(1, 10**9)] = setting(
-        255, "The longest key, in characters."
-    )
+    max_key_length: Count = setting(255, "The longest key, in characters.")
     scope: Many[AnySelector] = setting(
         list(DEFAULT_SCOPE),
         "What identifies the caller. Requests with none of these values count as one caller.",
@@ -126,7 +115,7 @@ class RuleFields(Section):
     namespace: Many[AnySelector] = setting(
         [], "Values that divide one caller's keys, such as a connected account."
     )
-    unique_keys: _Unique = setting(
+    unique_keys: Choice[UniqueKeys] = setting(
         "uuids",
         "Which keys belong to the first caller that uses them, so that any other gets "
         "`caller_changed`. `uuids` means keys that contain a UUID.",
@@ -143,7 +132,7 @@ class RuleFields(Section):
     )
 
     # What makes a retry the same request, and how long things may take.
-    compare: Annotated[Compare, choice_of(Compare)] = setting(
+    compare: Choice[Compare] = setting(
         "canonical",
         "How a retry's body is compared with the first. `canonical` compares the meaning of "
         "JSON, forms, multipart, XML and JWTs, even under gzip or deflate. `bytes` compares the "
@@ -188,7 +177,7 @@ class RuleFields(Section):
         "Conditions that say what a response means. The first match wins. If none matches, the "
         "status lists decide.",
     )
-    on_doubt: Annotated[OnDoubt, choice_of(OnDoubt)] = setting(
+    on_doubt: Choice[OnDoubt] = setting(
         "hold",
         "`hold` keeps the key until a probe or an operator settles it. `retry` forwards a retry, "
         "for a backend that deduplicates. `expire` frees the key after `ttl`, for a route that "
@@ -196,21 +185,21 @@ class RuleFields(Section):
     )
 
     # How replays and the proxy's own errors look.
-    replay_merge: Annotated[dict[str, Any], AS_JSON, BARE_HEADING_IS_EMPTY] = setting(
+    replay_merge: JsonMembers = setting(
         {}, "Members to set in a replayed JSON object. The rest of it is unchanged."
     )
     replay_echo: Many[EchoSelector] = setting(
         [], "`body:` members and `header:` values to copy from the retry into the replay."
     )
-    on_outage: Annotated[OnOutage, choice_of(OnOutage)] = setting(
+    on_outage: Choice[OnOutage] = setting(
         "refuse",
         "What happens while the database is down. `refuse` responds with 503. `forward` sends "
         "the request on unguarded, for a sender that never retries.",
     )
-    errors: Annotated[dict[ErrorCode, ErrorStyle], BARE_HEADING_IS_EMPTY] = setting(
+    errors: Map[ErrorCode, ErrorStyle] = setting(
         {}, "Your own wording of the proxy's errors, by code."
     )
-    error_body: Annotated[dict[str, Any], AS_TEMPLATE, BARE_HEADING_IS_EMPTY] = setting(
+    error_body: ErrorMembers = setting(
         {},
         "Members to set in the proxy's errors. `{code}`, `{detail}`, `{status}`, `{title}` and "
         "`{type}` are filled in.",
@@ -223,7 +212,7 @@ class RuleFields(Section):
     )
 
     # How a doubt is settled, and who vouches for the caller.
-    remember: Annotated[dict[RememberedName, StoredSelector], BARE_HEADING_IS_EMPTY] = setting(
+    remember: Map[RememberedName, StoredSelector] = setting(
         {},
         "Request values to keep with the record, so that an operator or a `probe` can look the "
         "payment up.",
@@ -235,16 +224,6 @@ class RuleFields(Section):
         None, "The backend's endpoint that says who is calling, for `auth:` and `auth_body:`."
     )
     jwt: Jwt | None = setting(None, "Verifies the caller's token, for `jwt:` selectors.")
-
-    @field_validator("error_body")
-    @classmethod
-    def _has_known_placeholders(cls, members: dict[str, Any]) -> dict[str, Any]:
-        known = [f"{{{name}}}" for name in ERROR_PLACEHOLDERS]
-        for name in names_in(members):
-            if name not in ERROR_PLACEHOLDERS:
-                hint = did_you_mean(f"{{{name}}}", known)
-                raise ValueError(f"expected no placeholder but {one_of(known)}{hint}")
-        return members
 
 
 class RouteFields(RuleFields):

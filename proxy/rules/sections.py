@@ -15,10 +15,10 @@ from pydantic import AfterValidator, field_validator, model_validator
 
 from proxy.fields.network import HeaderFields, Target, WebUrl
 from proxy.fields.scalars import (
-    ONE_OR_MORE,
     Boolean,
     Label,
     Many,
+    OneOrMore,
     OptionalLabel,
     Section,
     WatchedFile,
@@ -120,7 +120,7 @@ def _origin(text: str) -> str:
 
 
 class Cors(Section):
-    origins: Annotated[Many[Annotated[str, parsed(_origin, "origin")]], ONE_OR_MORE] = setting(
+    origins: OneOrMore[Annotated[str, parsed(_origin, "origin")]] = setting(
         ..., 'The origins to allow, such as `https://shop.example`, or `"*"` for all.'
     )
     credentials: Boolean = setting(

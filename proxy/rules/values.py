@@ -5,24 +5,26 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, ValidateAs
 
 from proxy.fields.scalars import (
-    ONE_OR_MORE,
     Many,
+    Map,
+    OneOrMore,
     Text,
     chosen,
     did_you_mean,
     from_variable,
+    one_of,
     parsed,
 )
 from proxy.messages import FRAMING
 from proxy.rules.paths import PathPattern
-from proxy.rules.problems import PROBLEMS
+from proxy.rules.problems import ERROR_PLACEHOLDERS, PROBLEMS
 from proxy.rules.selectors import SOURCES, VOUCHED, WHOLE_PATH, WHOLE_QUERY, Selector
-from proxy.templates import PLACEHOLDER
+from proxy.templates import PLACEHOLDER, names_in
 
 T = TypeVar("T")
 
@@ -74,7 +76,7 @@ class StatusSet(frozenset[int]):
 def _parse_without_quoting(parse: Callable[[str], T], text: str, expected: str) -> T:
     """Calls a parser whose errors quote the input, and hides them if it came from a variable."""
     try:
-        return parse(text)
+        return parse(str(text))
     except ValueError:
         if from_variable(text):
             raise ValueError(f"expected {expected}") from None
@@ -82,7 +84,7 @@ def _parse_without_quoting(parse: Callable[[str], T], text: str, expected: str) 
 
 
 def _pattern(text: str) -> PathPattern:
-    _parse_without_quoting(PathPattern.parse, text, "a path pattern such as /payment/{id}/refund")
+    pattern = _parse_without_quoting(PathPattern.parse, text, "a path pattern such as /pay/{id}")
     if not text.isprintable():
         raise ValueError("expected a path with no invisible characters")
     # As plain text these would match nothing, and leave the route unguarded.
@@ -91,7 +93,7 @@ def _pattern(text: str) -> PathPattern:
             "expected one path, not a list or a regular expression; "
             "use {name}, * or a final **, and percent-encode a literal bracket"
         )
-    return PathPattern.parse(str(text))
+    return pattern
 
 
 def _lookup(text: str) -> PathPattern:
@@ -225,27 +227,34 @@ def _json_template(value: Any) -> Any:
     return value
 
 
-AS_JSON = BeforeValidator(_json_value)
-AS_TEMPLATE = BeforeValidator(lambda value: _json_value(_json_template(value)))
+def _with_error_placeholders(members: dict[str, Any]) -> dict[str, Any]:
+    known = [f"{{{name}}}" for name in ERROR_PLACEHOLDERS]
+    for name in names_in(members):
+        if name not in ERROR_PLACEHOLDERS:
+            hint = did_you_mean(f"{{{name}}}", known)
+            raise ValueError(f"expected no placeholder but {one_of(known)}{hint}")
+    return members
 
+
+_AS_TEMPLATE = BeforeValidator(lambda value: _json_value(_json_template(value)))
+
+JsonTemplate = Annotated[Any, _AS_TEMPLATE]
+JsonMembers = Annotated[Map[str, Any], BeforeValidator(_json_value)]
+ErrorMembers = Annotated[Map[str, Any], _AS_TEMPLATE, AfterValidator(_with_error_placeholders)]
 RoutePath = Annotated[PathPattern, parsed(_pattern, "path pattern")]
 LookupPath = Annotated[PathPattern, parsed(_lookup, "path pattern")]
 AnySelector = Annotated[Selector, parsed(_selector, "selector")]
 EchoSelector = Annotated[Selector, parsed(_echo_selector, "selector")]
 StoredSelector = Annotated[Selector, parsed(_stored_selector, "selector")]
-KeySelectors = Annotated[Many[Annotated[Selector, parsed(_key_selector, "selector")]], ONE_OR_MORE]
+KeySelectors = OneOrMore[Annotated[Selector, parsed(_key_selector, "selector")]]
 _Method = Annotated[str, parsed(_method, "method", examples=list(_METHODS))]
 _STATUS_TYPES = ["integer", "string"]
 _Status = Annotated[range, parsed(_statuses, "status or class", type=_STATUS_TYPES)]
 _DoubtStatus = Annotated[Any, parsed(_doubt_statuses, "status or class", type=_STATUS_TYPES)]
-if TYPE_CHECKING:  # These are written as lists and kept as sets, which mypy cannot follow.
-    Methods = frozenset[str]
-    Statuses = StatusSet
-    DoubtStatuses = StatusSet
-else:
-    Methods = Annotated[Many[_Method], ONE_OR_MORE, AfterValidator(frozenset)]
-    Statuses = Annotated[Many[_Status], AfterValidator(StatusSet.of)]
-    DoubtStatuses = Annotated[Many[_DoubtStatus], AfterValidator(StatusSet.of)]
+# These three are written as lists, and kept as sets.
+Methods = Annotated[frozenset[str], ValidateAs(OneOrMore[_Method], frozenset)]
+Statuses = Annotated[StatusSet, ValidateAs(Many[_Status], StatusSet.of)]
+DoubtStatuses = Annotated[StatusSet, ValidateAs(Many[_DoubtStatus], StatusSet.of)]
 MemberPath = Annotated[str, parsed(_member_path, "member path", type=["string", "integer"])]
 Ignored = Annotated[str, parsed(_ignored, "member path", type=["string", "integer"])]
 RememberedName = Annotated[str, parsed(_remembered_name, "name")]
