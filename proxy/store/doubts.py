@@ -49,6 +49,9 @@ class ProbedRecord:
     remembered: dict[str, str] | None  # None if they cannot be decrypted
     origin: str | None  # as stored; None in a record of release 1
 
+    def placeholders(self) -> dict[str, str]:
+        return {**(self.remembered or {}), "key": self.key, "attempt": self.attempt}
+
 
 @dataclass(slots=True)
 class Doubt(ProbedRecord):
@@ -154,9 +157,8 @@ class Doubts:
         statement = SQL["take_for_probe_if_doubtful"](
             ids=ids, at_once=at_once, pause_s=pause_s, reserve_s=reserve_s
         )
-        return [
-            Doubt(**self._vault.open_row(row)) for row in await self._database.fetch(*statement)
-        ]
+        rows = await self._database.fetch(*statement) if ids else []
+        return [Doubt(**self._vault.open_row(row)) for row in rows]
 
     async def note_probe(self, doubt: Doubt, result: str, again_in_s: float) -> None:
         await self._notes.of(doubt.id).submit(_Note(doubt.id, doubt.attempt, result, again_in_s))

@@ -128,5 +128,5 @@ async def test_the_documented_probe_settles_a_confirmation(
         long_ago = "deadline_at = now() - interval '1h', probed_at = NULL"
         await sql(database_url, f"UPDATE idempotency_records SET {long_ago}")
         assert (await confirm(unpaid)).status == "succeeded"
-    assert [line["found"] for line in proxy.logged("probe settled")] == ["found", "absent"]
+    assert [line["action"] for line in proxy.logged("probe settled")] == ["complete", "release"]
     assert len(customer.charges) == 2

@@ -8,7 +8,7 @@ import pytest
 from proxy.bodies.pool import ParsingPool
 from proxy.doubts.events import retry_in_s
 from proxy.doubts.probes import endpoints
-from proxy.doubts.probes.queries import Lookup, RequestContext
+from proxy.doubts.probes.queries import Context, Lookup
 from proxy.messages import Response
 from proxy.rules.probe import Probe
 
@@ -55,7 +55,7 @@ async def test_rate_spaces_the_questions(clock):
         return Response(404, [], b"")
 
     endpoint = endpoints.Endpoint(Probe(path="/{key}", rate=4), fetch, ParsingPool())
-    lookup = Lookup(({"key": "K"}, {"key": "k"}), RequestContext(None), None)
+    lookup = Lookup(({"key": "K"}, {"key": "k"}), Context(None), None)
     await asyncio.gather(endpoint.ask(lookup), endpoint.ask(lookup))
     assert asked_at == [0, 0.25, 0.5, 0.75]
 

@@ -335,6 +335,14 @@ async def test_found_is_believed_only_if_a_decoy_is_not_found(start, backend, da
     assert await proxy.metric("idempotency_probe_control_failing", route="pay") == 0
 
 
+async def test_a_probe_that_names_only_the_caller_settles_nothing(start, backend, database_url):
+    rule = {"scope": "header:Shop", "remember": {"shop": "header:Shop"}}
+    proxy = await start(defaults=rule | {"probe": {"path": "/status/{shop}"}})
+    backend.on("/status", answer(200, {"id": 1}))
+    await lose(proxy, backend, "k", headers={"Shop": "a"})
+    await noted(database_url, "k", "names only the caller")
+
+
 async def test_a_decoy_passes_an_endpoint_that_checks_its_other_filters(start, backend):
     body = {"reference": "A-1", "day": "2026-03-01", "currency": "eur", "amount": 25}
     remember = {name: f"body:{name}" for name in body}
@@ -381,8 +389,8 @@ async def test_another_backends_doubt_waits_for_a_payment_that_went_there(
 
     backend.on("/v2/status", knowing("ours", "theirs", "paid"))
     await eventually(lambda: have_results(0, "another upstream.url"))
-    await eventually(lambda: second.logged("probe settled", key="paid", found="found"))
-    await eventually(lambda: second.logged("probe settled", key="unpaid", found="absent"))
+    await eventually(lambda: second.logged("probe settled", key="paid", action="complete"))
+    await eventually(lambda: second.logged("probe settled", key="unpaid", action="release"))
 
 
 async def test_a_retry_gets_the_probes_own_answer(start, backend, database_url):

@@ -80,6 +80,7 @@ def test_a_key_is_asked_by_each_spelling():
     [
         (IN_HEADER, subject(attempts=2), False),
         (IN_HEADER, subject("é"), True),
+        (Probe(path="/", headers={"Attempt": "{attempt}"}), subject(), False),
         (IN_HEADER, subject(spellings=("K" * 2000,)), True),
         (Probe(path="/", method="POST", body={"id": "{attempt}"}), subject(attempts=2), True),
     ],
@@ -131,8 +132,7 @@ def test_a_decoy_keeps_what_names_the_caller():
     assert replaced("/{order}/{shop}/{trace}/{sub}/{key}/{attempt}") == {"order", "key", "attempt"}
     assert replaced("/{shop}/{trace}/{sub}") == {"trace"}
     assert (replaced("/{order}/{day}"), replaced("/{trace}/{day}")) == ({"order"}, {"day"})
-    with pytest.raises(CannotProbe):
-        replaced("/{shop}/{sub}")
+    assert replaced("/{shop}/{sub}") == set()
 
 
 @pytest.mark.parametrize(

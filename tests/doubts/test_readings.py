@@ -6,7 +6,7 @@ import json
 import pytest
 
 from proxy.doubts.probes import readings
-from proxy.doubts.probes.items import Asked
+from proxy.doubts.probes.readings import Asked
 from proxy.messages import Response
 from proxy.rules.probe import Probe
 
@@ -36,8 +36,8 @@ def test_what_a_probe_finds(pick, status, body, verdict, payment):
 
 def test_an_empty_200_answers_a_decoy_but_frees_no_key():
     empty, page = (readings.read(Probe(path="/{key}"), Response(200, [], b)) for b in (b"", b"<p>"))
-    assert (empty.verdict, empty.operation, empty.is_answer) == ("unclear", None, True)
-    assert not page.is_answer
+    assert (empty.verdict, empty.operation, empty.is_readable) == ("unclear", None, True)
+    assert not page.is_readable
 
 
 OUTCOMES = (

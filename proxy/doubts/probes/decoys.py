@@ -6,9 +6,10 @@ value that they cannot parse, and others refuse it, so a decoy keeps the form of
 
 import random
 import re
+from collections.abc import Hashable
 from string import ascii_lowercase, ascii_uppercase, digits
 
-from proxy.doubts.probes.queries import CannotProbe, Lookup
+from proxy.doubts.probes.queries import Lookup
 from proxy.rules.keys import UUID
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import VOUCHED
@@ -23,33 +24,31 @@ _ALPHABETS = (digits, digits + "abcdef", digits + "ABCDEF", digits + ascii_upper
 _random = random.SystemRandom()
 
 
-def replaced_names(rule: Rule, lookup: Lookup) -> frozenset[str]:
-    """The placeholders that name the operation, and not its caller. Raises CannotProbe."""
+def replaced_names(rule: Rule, lookup: Lookup) -> set[str]:
+    """The placeholders that name the operation, and not its caller. There may be none."""
     names, from_headers = set[str](), set[str]()
     for name in lookup.values[0]:
         if (selector := rule.remember.get(name)) is None:
             names.add(name)  # {key} or {attempt}
         elif selector.source not in VOUCHED and selector not in rule.scope_selectors:
             (from_headers if selector.source in ("header", "cookie") else names).add(name)
-    if not (names or from_headers):
-        raise CannotProbe("the probe names only the caller, so it cannot tell payments apart")
     # An endpoint may refuse a made-up date, currency or amount. Keeping them makes the test no
     # easier to pass, since the decoy then matches more payments.
     names = names or from_headers
     kept = {name for name in names if _DATE_OR_CODE.fullmatch(lookup.values[0][name])}
-    kept.update(name for name, field in lookup.fields if "amount" in field.lower())
-    return frozenset(names - kept or names)
+    kept.update(name for name, each in rule.remember.items() if "amount" in each.name.lower())
+    return names - kept or names
 
 
-def decoy_for(lookup: Lookup, names: frozenset[str]) -> Lookup:
+def decoy_for(lookup: Lookup, names: set[str]) -> Lookup:
     values = tuple(each | {name: made_up(each[name]) for name in names} for each in lookup.values)
     in_headers = tuple((name, values[0][name]) for name, _ in lookup.context.header_values)
     return lookup._replace(values=values, context=lookup.context._replace(header_values=in_headers))
 
 
-def kind_of(lookup: Lookup, names: frozenset[str]) -> tuple[str, ...]:
+def kind_of(lookup: Lookup, names: set[str]) -> Hashable:
     """Doubts share a decoy if it keeps the same values, and replaces values of the same form."""
-    return tuple(
+    return lookup.context._replace(header_values=()), tuple(
         _form_of(value) if name in names else value
         for each in lookup.values
         for name, value in sorted(each.items())

@@ -35,15 +35,15 @@ _LONGEST_WAIT_S = 2.0  # As long as a retry waits. In a longer pause, a probe gi
 _QUOTA_KEYS = quota_keys("", "probes")  # Together, probes get one tenant's share of the parsing.
 
 
-class EndpointError(Exception):
-    """The endpoint did not respond, or responded with an error. The message says which."""
-
-
 class Pace:
     """A token bucket whose rate falls with each error and rises with each good response."""
 
     def __init__(self) -> None:
         self._per_s, self._tokens, self._filled_at = FULL_PACE, 0.0, 0.0
+
+    @property
+    def is_slowest(self) -> bool:
+        return self._per_s == _LEAST_PACE
 
     def available(self) -> int:
         now, most = time.monotonic(), max(1.0, self._per_s * _BURST_S)
@@ -82,26 +82,22 @@ class Endpoint:
         self._asking += 1
         try:
             finding = await self.ask(lookup)
-        except EndpointError:
-            self.pace.adjust(is_error=True)
-            raise
         finally:
             self._asking -= 1
-        self.pace.adjust(is_error=False)
+        self.pace.adjust(is_error=finding.is_error)
         return finding
 
     async def ask(self, lookup: Lookup) -> Finding:
-        """Tries each spelling until one finds the payment. Raises CannotProbe or EndpointError."""
+        """Tries each spelling until one finds the payment. Raises CannotProbe."""
         found: list[Finding] = []
-        failure: CannotProbe | EndpointError | None = None
+        failure: CannotProbe | None = None
         for values in lookup.values:
             try:
                 found.append(await self._ask_once(lookup, values))
-            except (CannotProbe, EndpointError) as error:
-                failure = error
-            else:
                 if found[-1].verdict == "found":
                     return found[-1]
+            except CannotProbe as error:
+                failure = error
         if failure:
             raise failure
         return readings.strongest(found)
@@ -111,44 +107,35 @@ class Endpoint:
             self._ledger.close()
 
     async def _ask_once(self, lookup: Lookup, values: dict[str, str]) -> Finding:
+        probe, pool = self._probe, self._pool
         try:
-            finding = await (
-                self._by_sql(self._ledger, lookup, values)
-                if self._ledger
-                else self._by_http(lookup, values)
-            )
-        except (NoResponse, EndpointError) as error:
-            metrics.PROBES.labels("unclear").inc()
-            if isinstance(error, EndpointError):
-                raise
-            raise EndpointError(f"the backend could not be asked: {error}") from None
-        except Overloaded:
-            metrics.PROBES.labels("unclear").inc()
-            raise EndpointError("the proxy had no room to read the answer") from None
+            reply, size = await self._send(lookup, values)
+            pool.check_room(size, _QUOTA_KEYS)
+            asked = queries.asked_by(probe, lookup, values)
+            finding = await pool.run(size, _QUOTA_KEYS, readings.read, probe, reply, asked)
+        except (NoResponse, Overloaded) as error:
+            note = f"the backend could not be asked: {error}"
+            if isinstance(error, Overloaded):
+                note = "the proxy had no room to read the response"
+            finding = Finding("unclear", note, is_readable=False, is_error=True)
         metrics.PROBES.labels("found" if finding.payment else finding.verdict).inc()
         return finding
 
-    async def _by_http(self, lookup: Lookup, values: dict[str, str]) -> Finding:
+    async def _send(self, lookup: Lookup, values: dict[str, str]) -> tuple[readings.Reply, int]:
+        """Returns the reply, and how many bytes it will take to read."""
+        if self._ledger:
+            await self._wait_for_turn()
+            sql, arguments = queries.query(self._probe.sql or "", values)
+            rows = await self._ledger.rows(sql, arguments, queries.TIMEOUT_S)
+            return rows, sum(len(row or "") for row in rows)
         request = queries.build_request(self._probe, lookup, values)
         await self._wait_for_turn()
         response = await self._fetch(request)
         if pause_s := requested_pause_s(response):
             self._paused_until = max(self._paused_until, time.monotonic() + pause_s)
-        if response.status >= 400 and response.status != 404:
-            raise EndpointError(readings.read(self._probe, response).note)
-        size = min(plain_size_bound(response), readings.MAX_RESPONSE_BYTES)
-        self._pool.check_room(size, _QUOTA_KEYS)
-        asked = queries.asked_by(self._probe, lookup, values)
-        return await self._pool.run(size, _QUOTA_KEYS, readings.read, self._probe, response, asked)
-
-    async def _by_sql(self, ledger: Ledger, lookup: Lookup, values: dict[str, str]) -> Finding:
-        await self._wait_for_turn()
-        sql, arguments = queries.query(self._probe.sql or "", values)
-        rows = await ledger.rows(sql, arguments, queries.TIMEOUT_S)
-        size = sum(len(row or "") for row in rows)
-        self._pool.check_room(size, _QUOTA_KEYS)
-        asked = queries.asked_by(self._probe, lookup, values)
-        return await self._pool.run(size, _QUOTA_KEYS, readings.read_rows, self._probe, rows, asked)
+        if response.status != 200:  # Only its status matters, so it need not wait for the pool.
+            return Response(response.status, [], b""), 0
+        return response, min(plain_size_bound(response), readings.MAX_RESPONSE_BYTES)
 
     async def _wait_for_turn(self) -> None:
         self._waiting += 1

@@ -11,7 +11,7 @@ that is stale, repeated or lost does no harm.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -20,16 +20,17 @@ from typing import Any
 from proxy.background import Job
 from proxy.bodies.pool import ParsingPool
 from proxy.core.records import Record
-from proxy.doubts.probes import queries
+from proxy.doubts.probes.controls import ProbedRoute
 from proxy.doubts.probes.endpoints import Endpoint
-from proxy.doubts.probes.evidence import Borrowed, RouteProbe, borrow_from
+from proxy.doubts.probes.evidence import RouteProbe
+from proxy.doubts.probes.queries import TIMEOUT_S, Borrowed, borrow_from
 from proxy.engine.request import GuardedRequest
 from proxy.messages import Fetch
 from proxy.rules.remembered import upstream_mark
 from proxy.rules.routing import match
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable
-from proxy.store.doubts import BATCH_SIZE, NEWEST, Doubt, Due
+from proxy.store.doubts import BATCH_SIZE, NEWEST, Due
 from proxy.telemetry.logs import describe, log
 
 # docs/doubt.md promises these, or times that follow from them.
@@ -38,15 +39,16 @@ _COOL_DOWN_S = 0.5  # between two probes of one record, however often its caller
 _RETRY_WAITS_S = 2.0
 _RETRIES_IN_PERIOD, _PERIOD_S = 8, 0.2
 
-_RESERVED_S = 2 * queries.TIMEOUT_S  # After this, another proxy may take a record over.
+_RESERVED_S = 2 * TIMEOUT_S  # After this, another proxy may take a record over.
 # Of one route. With 100,000 doubts, this keeps six workers busy until the next full scan.
-_QUEUED_BY_FULL_SCAN = 10_000
+_QUEUED_AT_ONCE = 10_000
 _ROWS_PER_QUEUED = 4  # Queueing a doubt costs about as much as scanning this many rows.
 
 # These are arbitrary.
 _STEP_S = 0.05
 _POLL_EMPTY_QUEUES_S = 1.0
 _MAX_QUEUED, _MAX_RUNNING, _MAX_FOR_RETRIES = 4 * BATCH_SIZE, 256, 32
+_LOW_QUEUE = BATCH_SIZE // 2
 _MATCHED_AT_ONCE = 500
 
 
@@ -57,6 +59,11 @@ class _Queue:
     ids: list[bytes] = field(default_factory=list)
     refill_at: float = 0.0
     running: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Its endpoint keeps failing, so the doubts that it already holds will last a long time."""
+        return self.probe.endpoint.pace.is_slowest and len(self.ids) >= _LOW_QUEUE
 
 
 class Prober:
@@ -70,6 +77,7 @@ class Prober:
     ) -> None:
         self._store, self._fetch, self._pool = store, fetch, pool
         self._upstream = upstream_mark(upstream_url)
+        self._take = partial(store.doubts.take_doubts, pause_s=_COOL_DOWN_S, reserve_s=_RESERVED_S)
         self._tasks: set[asyncio.Task[None]] = set()
         self._for_retries: dict[object, asyncio.Task[None]] = {}
         self._period_began, self._asked_in_period = 0.0, 0
@@ -79,27 +87,19 @@ class Prober:
     def apply(self, rules: tuple[Rule, ...]) -> None:
         for probe in self._probes.values():
             probe.close()
-        self._rules = rules
-        self._probes = {
-            rule: RouteProbe(
-                self._store,
-                rules,
-                rule,
-                rule.probe,
-                Endpoint(rule.probe, self._fetch, self._pool),
-                self._upstream,
-            )
-            for rule in rules
-            if rule.probe and rule.mode == "enforce" and not rule.is_fallback
-        }
-        queued = {rule: each for rule, each in self._probes.items() if not each.probe.borrow}
+        self._rules, self._probes, queued = rules, {}, []
+        for rule in rules:
+            if rule.probe and rule.mode == "enforce" and not rule.is_fallback:
+                route = ProbedRoute(self._store, rules, rule, rule.probe, self._upstream)
+                endpoint = Endpoint(rule.probe, self._fetch, self._pool)
+                self._probes[rule] = RouteProbe(route, endpoint)
+                if not rule.probe.borrow:
+                    queued.append(rule)
         # Proxies share scans only if they probe the same routes of the same backend. Otherwise the
         # one that ran a scan would discard the doubts that only another can probe.
         routes = [(r.name, sorted(r.methods), r.path.shape, r in queued) for r in rules]
         self._group = sha256(repr((routes, self._upstream)).encode()).hexdigest()[:16]
-        self._queues = {
-            rule: _Queue(probe, f"{self._group} {rule.name}") for rule, probe in queued.items()
-        }
+        self._queues = {r: _Queue(self._probes[r], f"{self._group} {r.name}") for r in queued}
 
     def close(self) -> None:
         for task in self._tasks:
@@ -108,11 +108,8 @@ class Prober:
             probe.close()
 
     def jobs(self) -> list[Job]:
-        return [
-            Job(partial(self._scan, "newest", self._scan_newest, _SCAN_EVERY_S), _SCAN_EVERY_S),
-            Job(partial(self._scan, "all", self._scan_all, _FULL_SCAN_EVERY_S), _SCAN_EVERY_S),
-            Job(self._start_probes, every_s=2 * _STEP_S),
-        ]
+        scans = [Job(self._scan_newest, _SCAN_EVERY_S), Job(self._scan_all, _SCAN_EVERY_S)]
+        return [*scans, Job(self._start_probes, every_s=2 * _STEP_S)]
 
     async def ask_now(self, retry: GuardedRequest, record: Record) -> None:
         """Probes for a retry that met a doubt. Equal retries share a probe, which outlives them."""
@@ -133,24 +130,27 @@ class Prober:
             self._for_retries[shared_by] = task
         await asyncio.wait([task], timeout=_RETRY_WAITS_S)
 
-    async def _scan(
-        self, name: str, scan: Callable[[], Awaitable[int]], every_s: float
-    ) -> float | None:
+    async def _scan_newest(self) -> float | None:
         if not self._queues:
             return None
-        name = f"probes: {name} for {self._group}"
-        return (await self._store.doubts.run_scan(name, scan, every_s)).wait_s
+        name = f"probes: newest for {self._group}"
+        return (await self._store.doubts.run_scan(name, self._queue_newest, _SCAN_EVERY_S)).wait_s
 
-    async def _scan_newest(self) -> int:
+    async def _scan_all(self) -> float | None:
+        """This is the costly scan, so it is skipped while what it finds could not be probed."""
+        if all(queue.is_stalled for queue in self._queues.values()):
+            return None
+        name = f"probes: all for {self._group}"
+        return (await self._store.doubts.run_scan(name, self._queue_all, _FULL_SCAN_EVERY_S)).wait_s
+
+    async def _queue_newest(self) -> int:
         due, rows_read = await self._store.doubts.find_due(BATCH_SIZE, NEWEST, self._upstream)
         for queue, ids in await self._by_queue(due):
             queue.ids = list(dict.fromkeys(ids + queue.ids))[:_MAX_QUEUED]
         return rows_read
 
-    async def _scan_all(self) -> int:
-        due, rows_read = await self._store.doubts.find_due(
-            _QUEUED_BY_FULL_SCAN, None, self._upstream
-        )
+    async def _queue_all(self) -> int:
+        due, rows_read = await self._store.doubts.find_due(_QUEUED_AT_ONCE, None, self._upstream)
         queues = {queue.name: ids for queue, ids in await self._by_queue(due)}
         await self._store.doubts.replace_queues(queues)
         return rows_read + _ROWS_PER_QUEUED * len(due)
@@ -172,16 +172,16 @@ class Prober:
         for queue in queues:
             room = min(queue.probe.endpoint.room(), _MAX_RUNNING - len(queue.running))
             ids, queue.ids = queue.ids[:room], queue.ids[room:]
-            doubts = await self._reserve(ids, at_once=False)
+            doubts = await self._take(ids, at_once=False)
             queue.probe.endpoint.pace.spend(len(doubts))
             for doubt in doubts:
                 queue.running.add(task := self._start(queue.probe.examine(doubt)))
                 task.add_done_callback(queue.running.remove)
-        return _STEP_S if any(queue.ids for queue in queues) else None
+        return _STEP_S if any(queue.ids and not queue.is_stalled for queue in queues) else None
 
     async def _refill(self, queues: list[_Queue]) -> None:
         now = time.monotonic()
-        if low := [q for q in queues if len(q.ids) < BATCH_SIZE / 2 and now >= q.refill_at]:
+        if low := [q for q in queues if len(q.ids) < _LOW_QUEUE and now >= q.refill_at]:
             batches = await self._store.doubts.take_batches([queue.name for queue in low])
             for queue in low:
                 if queue.name in batches:
@@ -199,24 +199,17 @@ class Prober:
     async def _probe_for_retry(
         self, record_id: bytes, route: str, borrowed: Borrowed | None
     ) -> None:
-        if not (reserved := await self._reserve([record_id], at_once=True)):
+        if not (reserved := await self._take([record_id], at_once=True)):
             await asyncio.sleep(_COOL_DOWN_S)  # It was probed a moment ago.
-            reserved = await self._reserve([record_id], at_once=True)
+            reserved = await self._take([record_id], at_once=True)
         for doubt in reserved:
             found = match(self._rules, doubt.method, doubt.path)
             if not found or (probe := self._probes.get(found.rule)) is None:
                 continue
-            if not probe.probe.borrow:
+            if not probe.route.probe.borrow:
                 await probe.examine(doubt)
-            elif borrowed and probe.route == route:  # A credential is lent to its own route only.
+            elif borrowed and found.rule.name == route:  # A credential serves only its own route.
                 await probe.examine(doubt, borrowed)
-
-    async def _reserve(self, ids: list[bytes], *, at_once: bool) -> list[Doubt]:
-        if not ids:
-            return []
-        return await self._store.doubts.take_doubts(
-            ids, at_once=at_once, pause_s=_COOL_DOWN_S, reserve_s=_RESERVED_S
-        )
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
