@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import shutil
+import socket
 import stat
 import subprocess
 from signal import SIGINT, SIGKILL, SIGTERM
@@ -120,6 +122,26 @@ async def test_it_is_durable_and_private_even_at_an_awkward_path(folder):
         assert socket_dir.stat().st_uid != 0
     assert not socket_dir.exists()
     assert not working_in(data)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs a second account")
+def test_a_socket_folder_of_another_account_is_not_used(folder):
+    data = folder / "a, b"
+    with embedded.running(data):
+        server = listening_server(data)
+        pid_file = (data / "pgdata" / "postmaster.pid").read_text()
+    stale = data / "pgdata" / "postmaster.pid"  # as a power cut would leave it
+    stale.write_text(pid_file)
+    os.chown(stale, data.stat().st_uid, -1)
+    server.socket_dir.mkdir()
+    try:
+        with socket.socket(socket.AF_UNIX) as other:
+            other.bind(str(server.socket_dir / ".s.PGSQL.5432"))
+            other.listen()
+            with pytest.raises(SetupError, match="another account"), embedded.running(data):
+                pass
+    finally:
+        shutil.rmtree(server.socket_dir)
 
 
 async def test_it_runs_until_its_last_user_leaves(data):

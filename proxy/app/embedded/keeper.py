@@ -1,11 +1,12 @@
-"""The process that runs Postgres for as long as any other process holds USERS_LOCK.
+"""The process that runs Postgres, and stops it once no other process holds USERS_LOCK.
 
-It is started as a script, with the data folder, the folder of the binaries and, if it replaces a
-keeper that died, the folder of that one's socket. It imports only the standard library, so that
-it stays small. Its output is the cluster's log.
+It is a process of its own so that Postgres is stopped even if the proxy is killed. It exits when
+Postgres does. It is started as a script, with the data folder and the folder of the binaries, and
+imports only the standard library, so that it stays small. Its output is the cluster's log.
 """
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -16,29 +17,31 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 USERS_LOCK = "idempotency-proxy.lock"
 CLUSTER = "pgdata"
 ROLE = "idempotency"
-PORT = 5432  # only names the socket file
+PORT = 5432  # It only names the socket file.
 
-_SETTINGS = {
-    "listen_addresses": "",
-    "port": PORT,
-    "unix_socket_permissions": "0700",
-    "fsync": "on",
-    "synchronous_commit": "on",
-    "max_connections": 200,
-    "log_checkpoints": "off",
+# Both are arbitrary.
+WATCH_S = 0.3  # How often to look whether a process that should be running still is.
+POLL_S = 0.02  # How often to look while waiting for something that should happen soon.
+
+_SETTINGS = (
+    "--listen_addresses=",
+    f"--port={PORT}",
+    "--unix_socket_permissions=0700",
+    "--fsync=on",
+    "--synchronous_commit=on",
+    "--max_connections=200",
+    "--log_checkpoints=off",
     # A failed statement's details would quote records.
-    "log_error_verbosity": "terse",
-    "log_min_error_statement": "panic",
-}
-# Both are arbitrary. The processes of a killed server may need a moment to exit.
-_FIRST_START_TRIES = 10
-_WATCH_SECONDS = 0.3
+    "--log_error_verbosity=terse",
+    "--log_min_error_statement=panic",
+)
 
 
 class Postmaster(NamedTuple):
@@ -52,114 +55,89 @@ def listening_server(folder: Path) -> Postmaster | None:
     pid_file = folder / CLUSTER / "postmaster.pid"
     try:
         lines = pid_file.read_text().split("\n")
+        server = Postmaster(int(lines[0]), Path(lines[4]), lines[7].strip() == "ready")
+        if server.socket_dir.lstat().st_uid != pid_file.stat().st_uid:
+            return None  # Since the crash, another account has taken that name in /tmp.
         with socket.socket(socket.AF_UNIX) as probe:
-            probe.connect(f"{lines[4]}/.s.PGSQL.{PORT}")
-        if pid_file.read_text().split("\n") != lines:  # a new server wrote it meanwhile
-            return None
-        return Postmaster(int(lines[0]), Path(lines[4]), lines[7].strip() == "ready")
-    except (OSError, IndexError):
+            probe.connect(f"{server.socket_dir}/.s.PGSQL.{PORT}")
+        is_unchanged = pid_file.read_text().split("\n") == lines  # A new server would rewrite it.
+        return server if is_unchanged else None
+    except (OSError, IndexError, ValueError):
         return None
 
 
-class Keeper:
-    def __init__(self, folder: Path, binaries: Path, socket_dir: Path | None = None) -> None:
-        self._folder = folder
-        self._previous_socket_dir = socket_dir
-        self._cluster = folder / CLUSTER
-        self._binaries = binaries
-        self._owner = folder.stat()
-        self._unused = threading.Event()
+def _keep(folder: Path, binaries: Path) -> None:
+    # The thread ends when it gets the lock, which is when the last user has left. The lock is then
+    # held until this process exits, so that the next user waits for the shutdown.
+    users_lock = os.open(folder / USERS_LOCK, os.O_RDONLY)
+    in_use = threading.Thread(target=fcntl.flock, args=(users_lock, fcntl.LOCK_EX), daemon=True)
+    in_use.start()
 
-    def run(self) -> None:
-        threading.Thread(target=self._await_last_user, daemon=True).start()
-        if not self._cluster.exists():
-            self._create_cluster()
-        # If an earlier keeper was killed, its server is taken over as it stands.
-        orphan = listening_server(self._folder)
-        socket_dir = orphan.socket_dir if orphan else self._choose_socket_dir()
-        try:
-            self._keep_running(socket_dir)
-        finally:
-            if socket_dir != self._cluster:
-                socket_dir.rmdir()
+    cluster = folder / CLUSTER
+    if not cluster.exists():
+        _create_cluster(folder, binaries)
+    socket_dir = _make_socket_dir(cluster)
+    child = None
+    if orphan := listening_server(folder):  # Its keeper was killed, so this one takes it over.
+        pid = orphan.pid
+    else:
+        sockets = f"--unix_socket_directories={socket_dir}"
+        child = _spawn(binaries / "postgres", "-D", str(cluster), sockets, *_SETTINGS)
+        pid = child.pid
 
-    def _await_last_user(self) -> None:
-        # Held until this process ends, so that the next user waits for the shutdown.
-        fcntl.flock(os.open(self._folder / USERS_LOCK, os.O_RDONLY), fcntl.LOCK_EX)
-        self._unused.set()
+    def is_running() -> bool:
+        return child.poll() is None if child else listening_server(folder) is not None
 
-    def _create_cluster(self) -> None:
-        """Builds it aside and renames it, so that a half-made cluster is never used."""
-        for abandoned in self._folder.glob(f"{CLUSTER}.new-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        fresh = self._private_dir(f"{CLUSTER}.new-", self._folder)
-        options = [f"--username={ROLE}", "--auth=trust", "--encoding=UTF8", "--locale=C"]
-        if self._spawn("initdb", f"--pgdata={fresh}", *options).wait() != 0:
-            sys.exit(1)
-        fresh.rename(self._cluster)
-        os.fsync(os.open(self._folder, os.O_RDONLY))
+    while in_use.is_alive():
+        in_use.join(WATCH_S)
+        if in_use.is_alive() and not is_running():
+            return  # A user will start another keeper.
+    while is_running():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGINT)  # This is the fast shutdown, which waits for no client.
+        time.sleep(POLL_S)
+    if socket_dir != cluster:
+        shutil.rmtree(socket_dir)
 
-    def _choose_socket_dir(self) -> Path:
-        if previous := self._previous_socket_dir:  # its users have a URL already
-            if not previous.exists():
-                self._private_dir(f"{previous.name}-", previous.parent).rename(previous)
-            if previous.lstat().st_uid != self._owner.st_uid:
-                sys.exit(f"{previous} now belongs to another account")
-            return previous
-        # A socket's path has room for about 100 bytes, and both Postgres and URLs split on commas.
-        if re.fullmatch(r"[\w ./-]{1,85}", str(self._cluster), re.ASCII):
-            return self._cluster
-        return self._private_dir("idempotency-proxy-", Path("/tmp"))
 
-    def _keep_running(self, socket_dir: Path) -> None:
-        settings = {**_SETTINGS, "unix_socket_directories": socket_dir}
-        options = [f"--{name}={value}" for name, value in settings.items()]
-        child, tries, has_run = None, 0, False
-        while not self._unused.is_set():
-            server = listening_server(self._folder)
-            has_run = has_run or bool(server and server.ready)
-            if server is None and (child is None or child.poll() is not None):
-                if tries >= _FIRST_START_TRIES and not has_run:
-                    return
-                child, tries = (
-                    self._spawn("postgres", "-D", str(self._cluster), *options),
-                    tries + 1,
-                )
-            self._unused.wait(_WATCH_SECONDS)
-        self._stop(child)
+def _create_cluster(folder: Path, binaries: Path) -> None:
+    """Builds it aside and renames it, so that a half-made cluster is never used."""
+    for abandoned in folder.glob(f"{CLUSTER}.new-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    fresh = tempfile.mkdtemp(prefix=f"{CLUSTER}.new-", dir=folder)
+    options = [f"--username={ROLE}", "--auth=trust", "--encoding=UTF8", "--locale=C"]
+    if _spawn(binaries / "initdb", f"--pgdata={fresh}", *options).wait() != 0:
+        sys.exit(1)
+    Path(fresh).rename(folder / CLUSTER)
+    os.fsync(os.open(folder, os.O_RDONLY))
 
-    def _stop(self, child: subprocess.Popen[bytes] | None) -> None:
-        """SIGINT is Postgres's fast shutdown, which does not wait for clients."""
-        if child and child.poll() is None:
-            child.send_signal(signal.SIGINT)
-            child.wait()
-        elif orphan := listening_server(self._folder):
-            os.kill(orphan.pid, signal.SIGINT)
-            while listening_server(self._folder):
-                time.sleep(_WATCH_SECONDS)
 
-    def _private_dir(self, prefix: str, parent: Path) -> Path:
-        path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        if os.geteuid() == 0:
-            os.chown(path, self._owner.st_uid, self._owner.st_gid, follow_symlinks=False)
-        return path
+def _make_socket_dir(cluster: Path) -> Path:
+    """Every keeper of a cluster picks the same folder, so that a user's URL outlasts a restart."""
+    # A socket's path has room for about 100 bytes, and both Postgres and URLs split on commas.
+    if re.fullmatch(r"[\w ./-]{1,85}", str(cluster), re.ASCII):
+        return cluster
+    path = Path("/tmp", f"idempotency-proxy-{hashlib.sha256(bytes(cluster)).hexdigest()[:32]}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    if path.lstat().st_uid != os.geteuid():
+        sys.exit(f"{path} belongs to another account")
+    return path
 
-    def _spawn(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
-        as_root = os.geteuid() == 0
-        try:
-            return subprocess.Popen(
-                [self._binaries / program, *arguments],
-                # The proxy's own environment holds secrets, and perhaps another server's PG*.
-                env={"PATH": os.defpath, "LC_ALL": "C"},
-                user=self._owner.st_uid if as_root else None,
-                group=self._owner.st_gid if as_root else None,
-                extra_groups=[] if as_root else None,
-            )
-        except OSError as error:
-            sys.exit(f"cannot run {self._binaries / program}: {error.strerror}")
+
+def _spawn(program: Path, *arguments: str) -> subprocess.Popen[bytes]:
+    try:
+        # The proxy's own environment holds secrets, and perhaps another server's PG* variables.
+        return subprocess.Popen([program, *arguments], env={"PATH": os.defpath, "LC_ALL": "C"})
+    except OSError as error:
+        sys.exit(f"cannot run {program}: {error.strerror}")
 
 
 if __name__ == "__main__":
     # A service manager signals every process at once, but the proxy has yet to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    Keeper(*map(Path, sys.argv[1:])).run()
+    if os.geteuid() == 0:  # Postgres will not run as root, so become the data folder's owner.
+        owner = Path(sys.argv[1]).stat()
+        os.setgroups([])
+        os.setgid(owner.st_gid)
+        os.setuid(owner.st_uid)
+    _keep(*map(Path, sys.argv[1:]))
