@@ -9,7 +9,7 @@ import os
 import ssl
 from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote, unquote_plus, urlencode
 
 from proxy.errors import SetupError
@@ -42,21 +42,6 @@ _MALFORMED = (
     "for the port, and escape any / ? # or % in the password as %2F %3F %23 or %25."
 )
 
-_VARIABLES = {
-    "channel_binding": "PGCHANNELBINDING",
-    "gssencmode": "PGGSSENCMODE",
-    "require_auth": "PGREQUIREAUTH",
-    "requirepeer": "PGREQUIREPEER",
-    "requiressl": "PGREQUIRESSL",
-    "ssl_min_protocol_version": "PGSSLMINPROTOCOLVERSION",
-    "sslcert": "PGSSLCERT",
-    "sslcertmode": "PGSSLCERTMODE",
-    "sslcrl": "PGSSLCRL",
-    "sslcrldir": "PGSSLCRLDIR",
-    "sslkey": "PGSSLKEY",
-    "sslmode": "PGSSLMODE",
-    "sslrootcert": "PGSSLROOTCERT",
-}
 # asyncpg supports none of these options, so only the values that need no support are allowed.
 _TOLERATED = {
     "channel_binding": ("disable", "prefer", "require"),
@@ -67,89 +52,111 @@ _TOLERATED = {
     "sslcertmode": ("allow",),
     "sslcrldir": (),
 }
-_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
-_WEAK = _MODES[:3]
+_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
+# libpq reads each of these options from a variable too, such as require_auth from PGREQUIREAUTH.
+_VARIABLES = {
+    name: "PG" + name.upper().replace("_", "")
+    for name in (*_TOLERATED, *_FILES, "sslmode", "ssl_min_protocol_version")
+}
+_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")  # weakest first
 _SSL_AS_MODE = {mode: mode for mode in _MODES} | {"false": "", "0": "", "off": "", "": ""}
 _SSL_AS_MODE |= dict.fromkeys(("true", "1", "on", "no-verify"), "require")
-_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
+
+
+class _Server(NamedTuple):
+    """Either part is empty where the driver's default holds."""
+
+    host: str
+    port: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text.startswith("["):
+            host, _, port = text[1:].partition("]")
+            return cls(unquote(host), port.removeprefix(":"))
+        if text.startswith("/") or text.count(":") > 1:  # a folder or a bare IPv6 address
+            return cls(text, "")
+        host, _, port = text.partition(":")
+        return cls(unquote(host), port)
+
+    @property
+    def authority(self) -> str:
+        is_ipv6 = ":" in self.host and not self.host.startswith("/")
+        name = f"[{self.host}]" if is_ipv6 else quote(self.host, safe="")
+        return f"{name}:{self.port}" if name and self.port else name
 
 
 @dataclass(frozen=True)
 class DatabaseAddress:
-    hosts: tuple[str, ...]
+    _servers: list[_Server]
+    _path: str
+    _options: dict[str, str] = field(repr=False)  # They include the user and the password.
+    arguments: dict[str, Any]  # What asyncpg cannot take from a URL.
     connect_timeout_s: float | None
     pooler: bool
-    arguments: dict[str, Any] = field(compare=False)
-    _authorities: tuple[str, ...]
-    _user: str
-    _password: str = field(repr=False)
-    _path: str
-    _options: dict[str, str] = field(repr=False)
 
     @classmethod
     def parse(cls, url: str) -> Self:
         try:
             return cls._parse(url)
-        except ValueError:  # its text may quote the password
+        except ValueError:  # Its text may quote the password.
             raise SetupError(_MALFORMED) from None
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """The servers' names, for messages."""
+        return tuple(unquote(each.authority) or "the local socket" for each in self._servers)
 
     @property
     def urls(self) -> tuple[str, ...]:
         """One for each host, so that each has its own timeout."""
-        login = f"{quote(self._user, safe='')}:{quote(self._password, safe='')}@"
-        query = urlencode(self._options)
         return tuple(
-            f"postgresql://{login}{each}{self._path}?{query}" for each in self._authorities
+            # The driver reads ?port= only if there is no host. It skips an option with no value.
+            f"postgresql://{each.authority}{self._path}?port={each.port}&{urlencode(self._options)}"
+            for each in self._servers
         )
 
     def at(self, host: str, port: int) -> Self:
         """The same database, role and options on another server."""
-        authority = _authority(host, str(port))
-        options = {name: value for name, value in self._options.items() if name != "port"}
-        return replace(self, hosts=(authority,), _authorities=(authority,), _options=options)
+        return replace(self, _servers=[_Server(host, str(port))])
 
-    def is_same_but_for_password(self, other: "DatabaseAddress") -> bool:
-        trusts_alike = self.arguments.keys() == other.arguments.keys()
-        return trusts_alike and replace(self, _password=other._password) == other
+    def is_same_but_for_password(self, other: Self) -> bool:
+        options = self._options | {"password": other._options["password"]}
+        return replace(self, _options=options, arguments=other.arguments) == other
 
     @classmethod
     def _parse(cls, url: str) -> Self:
-        url.encode()  # a variable of the environment may hold bytes that are not UTF-8
+        url.encode()  # A variable of the environment may hold bytes that are not UTF-8.
         parts = split_database_url(url)
-        user, _, password = map(unquote, parts.login.partition(":"))
         options = _options_in(parts.query)
-        user = _agreed("user", user, options)
-        password = _agreed("password", password, options)
+        user, _, password = map(unquote, parts.login.partition(":"))
+        options["user"] = user = _agreed("user", user, options)
+        options["password"] = _agreed("password", password, options)
         # A path of only / names the role's own database.
         name = unquote(parts.path[1:]) or (user if parts.path else "")
         name = _agreed("database", _agreed("dbname", name, options), options)
         path = "/" + quote(name, safe="") if name else parts.path
-        servers = _servers(parts.hosts, options)
-        is_local = all(host.startswith("/") for host, _ in servers)
-        arguments = _apply_tls_options(options, is_local=is_local)
-        servers = _at_hostaddr(servers, options, is_local, verifies_name="ssl" in arguments)
-        authorities = tuple(_authority(host, port) for host, port in servers)
+
+        servers = _agreed_servers([_Server.parse(each) for each in parts.hosts], options)
+        # libpq's variables do not apply to a Unix socket, such as the embedded database's.
+        is_local = all(each.host.startswith("/") for each in servers)
+        environment = {} if is_local else dict(os.environ)
+        arguments = _apply_tls_options(options, environment)
+        servers = _apply_hostaddr(servers, options, environment)
 
         connect_timeout_s = max(0.0, float(options.pop("connect_timeout", 0))) or None
         pooler = options.pop("pgbouncer", "") == "true"
-        for option in _OF_OTHER_DRIVERS:
-            options.pop(option, None)
-        options.setdefault("application_name", "idempotency-proxy")
         if (schema := options.pop("schema", "public")) != "public":
             options["search_path"] = schema
-        if not authorities[0] and servers[0][1]:
-            options["port"] = servers[0][1]
-        hosts = tuple(unquote(each) or "the local socket" for each in authorities)
-        return cls(
-            hosts, connect_timeout_s, pooler, arguments, authorities, user, password, path, options
-        )
+        options.setdefault("application_name", "idempotency-proxy")
+        return cls(servers, path, options, arguments, connect_timeout_s, pooler)
 
 
 def _options_in(query: str) -> dict[str, str]:
     options = {}
     for pair in query.split("&"):
         name, _, value = pair.partition("=")
-        if value:
+        if value and unquote(name) not in _OF_OTHER_DRIVERS:
             options[unquote(name)] = (unquote_plus if name in _FORM_ENCODED else unquote)(value)
     return options
 
@@ -169,59 +176,48 @@ def _contradiction(name: str) -> SetupError:
     )
 
 
-def _servers(host_list: list[str], options: dict[str, str]) -> list[tuple[str, str]]:
-    """Each host and port. Either is empty where the driver's default holds."""
-    own = [_host_and_port(each) for each in host_list]
-    hosts, ports = [host for host, _ in own], [port for _, port in own]
-    has_host = any(hosts)
+def _agreed_servers(servers: list[_Server], options: dict[str, str]) -> list[_Server]:
+    """?host= and ?port= may add what the part before the ? leaves out, or repeat what it says."""
+    has_host = any(each.host for each in servers)
     if "host" in options:
-        asked = [_host_and_port(each) for each in options.pop("host").split(",")]
-        if has_host and any(port and (host, port) not in own for host, port in asked):
-            raise _contradiction("host")
-        if has_host and [host.lower() for host, _ in asked] != [host.lower() for host in hosts]:
-            raise _contradiction("host")
+        asked = [_Server.parse(each) for each in options.pop("host").split(",")]
+        is_same = [each.host.lower() for each in asked] == [each.host.lower() for each in servers]
         if not has_host:
-            hosts, ports = [host for host, _ in asked], [port or ports[0] for _, port in asked]
+            servers = [_Server(host, port or servers[0].port) for host, port in asked]
+        elif not is_same or any(each.port and each not in servers for each in asked):
+            raise _contradiction("host")
     if "port" in options:
-        given = options.pop("port").split(",")
-        given *= len(hosts) if len(given) == 1 else 1
+        ports = options.pop("port").split(",")
+        if len(ports) == 1:
+            ports *= len(servers)
         default = os.environ.get("PGPORT", "5432") if has_host else ""
-        if any((old or default) not in ("", new) for old, new in zip(ports, given, strict=True)):
-            raise _contradiction("port")
-        ports = given
-    if not all(0 <= int(port or 0) <= 65535 for port in ports):
+        for index, (server, port) in enumerate(zip(servers, ports, strict=True)):
+            if (server.port or default) not in ("", port):
+                raise _contradiction("port")
+            servers[index] = server._replace(port=port)
+    if not all(0 <= int(each.port or 0) <= 65535 for each in servers):
         raise ValueError
-    return list(zip(hosts, ports, strict=True))
+    return servers
 
 
-def _host_and_port(text: str) -> tuple[str, str]:
-    if text.startswith("["):
-        host, _, port = text[1:].partition("]")
-        return unquote(host), port.removeprefix(":")
-    if text.startswith("/") or text.count(":") > 1:  # a folder or a bare IPv6 address
-        return text, ""
-    host, _, port = text.partition(":")
-    return unquote(host), port
-
-
-def _at_hostaddr(
-    servers: list[tuple[str, str]], options: dict[str, str], is_local: bool, *, verifies_name: bool
-) -> list[tuple[str, str]]:
-    hosts = [host for host, _ in servers]
+def _apply_hostaddr(
+    servers: list[_Server], options: dict[str, str], environment: dict[str, str]
+) -> list[_Server]:
+    hosts = [each.host for each in servers]
     if "hostaddr" not in options:
-        if not is_local and os.environ.get("PGHOSTADDR", "") not in ("", ",".join(hosts)):
+        if environment.get("PGHOSTADDR", "") not in ("", ",".join(hosts)):
             raise SetupError("PGHOSTADDR is not supported. Unset it, or use ?hostaddr= instead.")
         return servers
     addresses = options.pop("hostaddr").split(",")
     servers = servers * len(addresses) if hosts == [""] else servers
     try:
         found = [
-            (str(ip_address(address)) if address else host, port)
+            _Server(str(ip_address(address)) if address else host, port)
             for address, (host, port) in zip(addresses, servers, strict=True)
         ]
     except ValueError:
         raise SetupError("database.url: hostaddr needs one IP address for each host.") from None
-    if (verifies_name or options.get("sslmode") == "verify-full") and found != servers:
+    if options["sslmode"] == "verify-full" and found != servers:
         raise SetupError(
             "database.url: with hostaddr, the server's name cannot be verified. "
             "Remove hostaddr, or use sslmode=verify-ca."
@@ -229,22 +225,12 @@ def _at_hostaddr(
     return found
 
 
-def _authority(host: str, port: str) -> str:
-    name = f"[{host}]" if ":" in host and not host.startswith("/") else quote(host, safe="")
-    return f"{name}:{port}" if name and port else name
-
-
-def _apply_tls_options(options: dict[str, str], *, is_local: bool) -> dict[str, Any]:
-    """Rewrites `options` for asyncpg, and returns what it takes only as an argument.
-
-    libpq's variables do not apply to a Unix socket, such as the embedded database's.
-    """
-    inherited = {
-        name: value
-        for name, variable in _VARIABLES.items()
-        if not is_local and (value := os.environ.get(variable, "").strip())
-    }
-    given = inherited | options
+def _apply_tls_options(options: dict[str, str], environment: dict[str, str]) -> dict[str, Any]:
+    """Rewrites `options` for asyncpg, and returns what it takes only as an argument."""
+    given = dict(options)
+    for name, variable in _VARIABLES.items():
+        if value := environment.get(variable, "").strip():
+            given.setdefault(name, value)
     for name, tolerated in _TOLERATED.items():
         if name in given and given[name] not in tolerated:
             source = f"database.url: {name}" if name in options else _VARIABLES[name]
@@ -253,12 +239,12 @@ def _apply_tls_options(options: dict[str, str], *, is_local: bool) -> dict[str, 
                 "sslmode=verify-full for a private connection to a verified server."
             )
         options.pop(name, None)
-    if mode := _ssl_mode(options, given):
-        options["sslmode"] = mode
+    options["sslmode"] = mode = _ssl_mode(options, given)
 
     if given.get("sslrootcert") == "system" and (mode != "disable" or "sslrootcert" in options):
-        options.pop("sslrootcert", None)
-        del given["sslrootcert"]
+        # The driver does not know `system`. Given a context, it ignores the URL's TLS options.
+        options["sslmode"] = "verify-full"
+        options["sslrootcert"] = given.pop("sslrootcert")
         return {"ssl": _load_certificates(given)}
     if any(name in options for name in _FILES):
         _load_certificates(options)  # Later, a bad file would look like an outage.
@@ -271,7 +257,7 @@ def _ssl_mode(options: dict[str, str], given: dict[str, str]) -> str:
     if alias is None:
         raise SetupError(f"database.url: ssl must be true, false or one of {', '.join(_MODES)}.")
     mode = options.get("sslmode") or alias or given.get("sslmode", "")
-    demands = {"ssl": alias} if alias and alias not in _WEAK else {}
+    demands = {"ssl": alias} if alias.startswith(("require", "verify")) else {}
     if given.get("requiressl") == "1":
         demands["requiressl"] = "require"
     if given.get("channel_binding") == "require":
@@ -280,7 +266,7 @@ def _ssl_mode(options: dict[str, str], given: dict[str, str]) -> str:
     if demands and mode == "disable":
         raise SetupError(f"database.url: {next(iter(demands))} needs TLS, but sslmode is disable.")
     if mode and mode not in _MODES:
-        return mode  # the driver refuses it by name
+        return mode  # The driver refuses it by name.
     return max(filter(None, (mode, *demands.values())), key=_MODES.index, default="")
 
 
