@@ -3,6 +3,8 @@
 This only frees space. A record expires at its time whether or not it has been deleted.
 """
 
+from typing import Literal
+
 from proxy.background import Job
 from proxy.config.settings import Retention as RetentionSettings
 from proxy.core.records import NEVER_S
@@ -34,28 +36,24 @@ class Retention:
         await self._database.fetch_everywhere(*SQL["sweep_shadow_doubts"](limit=limit))
         return sum(count for (count,) in counts)
 
-    async def drop_audit(self, age_s: float) -> int:
-        return await self._drop("drop_audit", age_s)
-
-    async def drop_delivered(self, age_s: float) -> int:
-        return await self._drop("drop_delivered", age_s)
-
-    async def drop_undelivered(self, age_s: float) -> int:
-        return await self._drop("drop_undelivered", age_s)
+    async def drop(self, what: Literal["audit", "delivered", "undelivered"], age_s: float) -> int:
+        """Deletes a batch of audit entries or events that are older than this."""
+        statement = SQL[f"drop_{what}"](age_s=age_s, limit=BATCH_ROWS)
+        return sum(count for (count,) in await self._database.fetch_everywhere(*statement))
 
     async def _sweep_records(self) -> bool:
         metrics.SWEPT.inc(swept := await self.sweep(BATCH_ROWS))
         return swept >= BATCH_ROWS
 
     async def _prune_audit_and_events(self) -> bool:
-        if lost := await self.drop_undelivered(GIVE_UP_AFTER_S):
+        if lost := await self.drop("undelivered", GIVE_UP_AFTER_S):
             metrics.EVENTS.labels("dropped").inc(lost)
             log.error("gave up on events that were not delivered in a week", events=lost)
         counts = [lost]
         if self._events_s < NEVER_S:
-            counts.append(await self.drop_delivered(self._events_s))
+            counts.append(await self.drop("delivered", self._events_s))
         if self._audit_s < NEVER_S and await self._may_drop_audit():
-            counts.append(await self.drop_audit(self._audit_s))
+            counts.append(await self.drop("audit", self._audit_s))
         return max(counts) >= BATCH_ROWS
 
     async def _may_drop_audit(self) -> bool:
@@ -65,7 +63,3 @@ class Retention:
             fix = "GRANT DELETE ON idempotency_audit to the proxy's role."
             log.warning("retention.audit has no effect, since the role may not delete", cure=fix)
         return bool(is_granted)
-
-    async def _drop(self, name: str, age_s: float) -> int:
-        statement = SQL[name](age_s=age_s, limit=BATCH_ROWS)
-        return sum(count for (count,) in await self._database.fetch_everywhere(*statement))

@@ -237,7 +237,7 @@ async def test_a_completion_outlives_its_audit_entry(store, database_url):
     await store.decisions.complete(by(claim), ANSWER, 3600)
     await sql(database_url, "UPDATE idempotency_audit SET at = now() - interval '2h'")
     await store.decisions.erase(by(claim))
-    assert await store.retention.drop_audit(3600) == 1
+    assert await store.retention.drop("audit", 3600) == 1
     assert await audited(database_url) == ["erase"]
     assert await store.decisions.reopen(by(claim))
 
@@ -248,7 +248,7 @@ async def test_only_events_that_have_waited_too_long_are_given_up(store, told, d
     age = "UPDATE idempotency_events SET queued_at = now() - interval '2h' WHERE key = 'old'"
     await sql(database_url, age)
     assert (
-        await store.retention.drop_delivered(0),
-        await store.retention.drop_undelivered(3600),
+        await store.retention.drop("delivered", 0),
+        await store.retention.drop("undelivered", 3600),
     ) == (0, 1)
     assert [each.key for each in await store.events.take_events(URL, 10, 60)] == ["new"]
