@@ -10,8 +10,8 @@ import pickle
 import socket
 import sys
 import time
-from collections import deque
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from proxy.app.sockets import tls_context
 from proxy.config import Settings
@@ -28,40 +28,23 @@ HEARTBEAT_EVERY_S = 0.5
 # flight in doubt, so a worker that is only slow must not count as frozen.
 _FROZEN_AFTER_S = 5
 _RESTART_PAUSE_S = 0.5  # Arbitrary. It keeps a worker that cannot start from using a whole core.
+_POLL_S = 0.01  # Arbitrary. It applies only while the pool waits for its workers.
 _COMMAND_TIMEOUT_S = 30  # Arbitrary. A frozen worker still carries the command out when it resumes.
 
 
-class _Channel:
-    """The pool's end of the socket pair to one worker."""
+@dataclass(eq=False)
+class _Child:
+    """A worker process, as the pool sees it."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.heard_at = time.monotonic()
-        self._writer = writer
-        self._pending: deque[asyncio.Future[bool]] = deque()
-        self._listening = asyncio.create_task(self._listen(reader))
+    writer: asyncio.StreamWriter
+    unfinished: int = 0  # How many commands it has yet to carry out.
+    heard_at: float = 0  # It stays 0 until the worker has started.
 
-    def send(self, *command: object) -> asyncio.Future[bool]:
-        """The result is True once the worker has carried it out, or False if it ends first."""
-        done: asyncio.Future[bool] = asyncio.Future()
-        if self._writer.is_closing():
-            done.set_result(False)
-        else:
+    def send(self, *command: object) -> None:
+        if not self.writer.is_closing():
             data = pickle.dumps(command)
-            self._writer.write(len(data).to_bytes(4) + data)
-            self._pending.append(done)
-        return done
-
-    def close(self) -> None:
-        self._writer.close()
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        with suppress(OSError), closing(self):
-            while message := await reader.read(1):
-                self.heard_at = time.monotonic()
-                if message == DONE:
-                    self._pending.popleft().set_result(True)
-        for done in self._pending:
-            done.set_result(False)
+            self.writer.write(len(data).to_bytes(4) + data)
+            self.unfinished += 1
 
 
 class WorkerPool:
@@ -71,11 +54,9 @@ class WorkerPool:
         client_for(settings.upstream)
         tracers.start().close()
         self._settings, self._database_url, self._listening = settings, database_url, listening
-        self._channels: set[_Channel] = set()
-        self._serving: set[_Channel] = set()
-        self._all_started = asyncio.Event()
+        self._children: set[_Child] = set()
         self._membership: Membership | None = None  # None until keys may be claimed
-        self._drain_s: float | None = None
+        self._drain_s: float | None = None  # None until `stop`
 
     async def run(self) -> None:
         with closing(WorkerFiles()) as files:
@@ -84,10 +65,11 @@ class WorkerPool:
 
     def is_alive(self) -> bool:
         """Whether any worker is running and not frozen."""
-        return any(time.monotonic() - each.heard_at < _FROZEN_AFTER_S for each in self._serving)
+        return any(time.monotonic() - each.heard_at < _FROZEN_AFTER_S for each in self._started())
 
     async def open(self, membership: Membership) -> None:
-        await self._all_started.wait()
+        while len(self._started()) < self._settings.workers:
+            await asyncio.sleep(_POLL_S)
         self._membership = membership
         await self._broadcast("open", membership)
 
@@ -101,27 +83,30 @@ class WorkerPool:
         self._listening.close()
         await self._broadcast("stop", drain_s)
 
+    def _started(self) -> list[_Child]:
+        return [child for child in self._children if child.heard_at]
+
     async def _broadcast(self, *command: object) -> None:
-        if results := [channel.send(*command) for channel in self._channels]:
-            await asyncio.wait(results, timeout=_COMMAND_TIMEOUT_S)
+        """Returns when each worker has carried the command out, or has ended."""
+        for child in self._children:
+            child.send(*command)
+        give_up = time.monotonic() + _COMMAND_TIMEOUT_S
+        while any(each.unfinished for each in self._children) and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL_S)
 
     async def _keep_one(self, files: WorkerFiles) -> None:
         while self._drain_s is None:
             try:
-                pid, status = await self._run_one(files)
+                await self._run_one(files)
             except OSError as error:  # as when the machine is out of memory, or its disk is full
                 log.error("a worker cannot be started", cause=error.strerror)
-                await asyncio.sleep(_RESTART_PAUSE_S)
-                continue
             if self._drain_s is None:
-                log.error("a worker ended, and is being replaced", pid=pid, exit_status=status)
-                metrics.WORKER_RESTARTS.inc()
                 await asyncio.sleep(_RESTART_PAUSE_S)
 
-    async def _run_one(self, files: WorkerFiles) -> tuple[int, int]:
+    async def _run_one(self, files: WorkerFiles) -> None:
         environment = await asyncio.to_thread(files.environment)
-        if self._drain_s is not None:  # `stop` came meanwhile and closed the listening socket
-            return 0, 0
+        if self._drain_s is not None:  # `stop` came meanwhile and closed the listening socket.
+            return
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = (theirs.fileno(), self._listening.fileno())
@@ -131,22 +116,32 @@ class WorkerPool:
                 pass_fds=descriptors,
                 env=environment,
             )
-        channel = _Channel(*await asyncio.open_unix_connection(sock=ours))
-        started = channel.send(self._settings, self._database_url, self._membership)
-        if self._drain_s is not None:
-            channel.send("stop", self._drain_s)
-        self._channels.add(channel)
         try:
-            if await asyncio.shield(started):
-                if await asyncio.to_thread(files.hold, process.pid):
-                    self._serving.add(channel)
-                    if len(self._serving) == self._settings.workers:
-                        self._all_started.set()
-                else:
-                    channel.send("stop", self._settings.drain)  # nobody could read its metrics
-            return process.pid, await process.wait()
+            await self._direct(ours, process.pid, files)
+            status = await process.wait()
         finally:
-            self._serving.discard(channel)
-            self._channels.remove(channel)
-            channel.close()
             await asyncio.to_thread(files.retire, process.pid)
+        if self._drain_s is None:
+            log.error("a worker ended, and is being replaced", pid=process.pid, exit_status=status)
+            metrics.WORKER_RESTARTS.inc()
+
+    async def _direct(self, channel: socket.socket, pid: int, files: WorkerFiles) -> None:
+        """Gives a new worker its settings, and then reads its reports until it ends."""
+        reader, writer = await asyncio.open_unix_connection(sock=channel)
+        child = _Child(writer)
+        child.send(self._settings, self._database_url, self._membership)
+        if self._drain_s is not None:
+            child.send("stop", self._drain_s)
+        self._children.add(child)
+        try:
+            with suppress(ConnectionError):
+                while reports := await reader.read(1024):
+                    # By its first report, a worker has made the files that hold its metrics. If
+                    # they are deleted already, nobody could read them, so it must be replaced.
+                    if not child.heard_at and not await asyncio.to_thread(files.hold, pid):
+                        break  # A worker drains and exits when its channel closes.
+                    child.heard_at = time.monotonic()
+                    child.unfinished -= reports.count(DONE)
+        finally:
+            self._children.remove(child)
+            writer.close()
