@@ -5,7 +5,6 @@ restart. If the new configuration is invalid, the running one stays in force.
 """
 
 import asyncio
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,6 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from proxy.admin.context import Context
-from proxy.background import Job
 from proxy.config import ConfigError, Settings, load
 from proxy.config.document import MAX_FILE_BYTES
 from proxy.config.loader import Flags
@@ -44,38 +42,34 @@ class Source:
         self._config, self._flags = config, flags
         self._own = [config] if config else []
         self._loaded: _Contents = dict.fromkeys(self._own)  # as the latest load found them
-        self._previous: _Contents = {}
-        self._lock = threading.Lock()
+        self._previous: _Contents = {}  # as the latest `has_changed` found them
 
     def load(self) -> Settings:
         """Raises ConfigError."""
-        with self._lock:
-            began_at = time.time()
-            self._loaded = self._contents()
-            try:
-                settings = load(self._config, self._flags)
-            except ConfigError as error:
-                self._follow(error.files, began_at)
-                raise
-            self._follow(settings.files, began_at)
-            return settings
+        began_at = time.time()
+        self._loaded = {path: _content_of(path) for path in self._loaded}
+        try:
+            settings = load(self._config, self._flags)
+        except ConfigError as error:
+            self._follow(error.files, began_at)
+            raise
+        self._follow(settings.files, began_at)
+        return settings
 
     def has_changed(self) -> bool:
         """Compares contents, which works on any file system and when symbolic links are swapped."""
-        with self._lock:
-            previous, self._previous = self._previous, self._contents()
-            # Wait until two reads agree. A half-written file may be valid and guard fewer routes.
-            return self._previous == previous != self._loaded
+        previous = self._previous
+        self._previous = {path: _content_of(path) for path in self._loaded}
+        # Wait until two reads agree. A half-written file may be valid and guard fewer routes.
+        return self._previous == previous != self._loaded
 
     def _follow(self, files: tuple[Path, ...], began_at: float) -> None:
+        """From now on these files are watched. New ones could not be read before the load."""
         before = self._loaded
         self._loaded = {
             path: before[path] if path in before else _content_of(path, as_of=began_at)
             for path in (*self._own, *files)
         }
-
-    def _contents(self) -> _Contents:
-        return {path: _content_of(path) for path in self._loaded}
 
 
 def _content_of(path: Path, as_of: float = float("inf")) -> bytes | None:
@@ -99,29 +93,27 @@ class Reloader:
         self.wanted = asyncio.Event()
         metrics.RELOAD_OK.set(1)
 
-    def jobs(self) -> list[Job]:
-        jobs = [Job(self._reload_when_wanted, every_s=0, rest=0)]
-        if self._context.settings.watch:
-            jobs.append(Job(self._watch, every_s=_WATCH_PERIOD_S, rest=0))
-        return jobs
+    async def run(self) -> None:
+        """Reloads each time that it is wanted, until it is cancelled."""
+        while True:
+            await self._wait_until_wanted()
+            try:
+                await self._reload()
+            except SetupError as error:
+                _refuse(str(error))
+            except Unavailable as error:
+                _refuse(f"{error}. The new routes must be registered there; trying again soon.")
+                asyncio.get_running_loop().call_later(_RETRY_PAUSE_S, self.wanted.set)
+            except Exception as error:
+                _refuse(describe(error))
 
-    async def _reload_when_wanted(self) -> None:
+    async def _wait_until_wanted(self) -> None:
+        while self._context.settings.watch and not self.wanted.is_set():
+            await asyncio.sleep(_WATCH_PERIOD_S)
+            if await asyncio.to_thread(self._source.has_changed):
+                self.wanted.set()
         await self.wanted.wait()
         self.wanted.clear()
-        try:
-            await self._reload()
-        except SetupError as error:
-            _refuse(str(error))
-        except Unavailable as error:
-            _refuse(f"{error}. The new routes must be registered there; trying again soon.")
-            asyncio.get_running_loop().call_later(_RETRY_PAUSE_S, self.wanted.set)
-        except Exception as error:
-            _refuse(describe(error))
-
-    async def _watch(self) -> float:
-        if await asyncio.to_thread(self._source.has_changed):
-            self.wanted.set()
-        return _WATCH_PERIOD_S  # with no jitter, so that a writer always has a whole period
 
     async def _reload(self) -> None:
         running, loaded = self._context.settings, await asyncio.to_thread(self._source.load)

@@ -102,7 +102,7 @@ def serve(
     """Run the proxy. SIGHUP reloads the configuration; SIGTERM drains and stops."""
     from proxy.app import service
 
-    service.serve(service.Start(*source, accept_key_change))
+    service.serve(*source, accept_key_change)
 
 
 @reads_settings(*BACKEND, *DATABASE)

@@ -17,17 +17,14 @@ import typer
 
 from proxy.config import Settings
 from proxy.doctor import connections, database, risks
-from proxy.doctor.findings import Finding, Level, counted, show
+from proxy.doctor.findings import Finding, counted, show
 from proxy.telemetry import logs
-
-__all__ = ["Finding", "Level", "examine", "run"]
 
 
 async def examine(settings: Settings, scan_s: float) -> AsyncIterator[Finding]:
     async for finding in database.examine(settings, scan_s):
         yield finding
-    yield await connections.check_backend(settings)
-    for finding in (*await connections.check_others(settings), *risks.examine(settings)):
+    for finding in (*await connections.examine(settings), *risks.examine(settings)):
         yield finding
 
 

@@ -13,8 +13,28 @@ from proxy.rules.sections import Jwt
 from proxy.rules.tokens import fetch_keys, usable_keys
 from proxy.store.ledger import Ledger
 
+_TIMEOUT_S = 5  # The same time that a real probe has.
 
-async def check_backend(settings: Settings) -> Finding:
+
+async def examine(settings: Settings) -> list[Finding]:
+    """Findings about key sets and databases name routes, because a URL may hold a secret."""
+    key_sets: dict[Jwt, list[str]] = defaultdict(list)
+    databases: dict[str, list[str]] = defaultdict(list)
+    for rule in (rule for rule in settings.rules if rule.mode != "off"):
+        if rule.jwt and rule.jwt.secret is None:
+            key_sets[rule.jwt].append(rule.name)
+        if rule.probe and rule.probe.database_url:
+            databases[rule.probe.database_url].append(rule.name)
+    if settings.admin.jwt and settings.admin.jwt.secret is None:
+        key_sets[settings.admin.jwt].append("admin.jwt")
+    return await asyncio.gather(
+        _backend(settings),
+        *(_key_set(check, listed(names)) for check, names in key_sets.items()),
+        *(_database(url, listed(names)) for url, names in databases.items()),
+    )
+
+
+async def _backend(settings: Settings) -> Finding:
     """Connect, but send no request, since any request might have an effect."""
     url = settings.upstream.url
     try:
@@ -29,26 +49,6 @@ async def check_backend(settings: Settings) -> Finding:
             f"Start it or correct upstream.url, and run this where the proxy runs.{trust}",
         )
     return ok("backend", f"The backend at {url} takes connections.")
-
-
-_TIMEOUT_S = 5  # The same time that a real probe has.
-
-
-async def check_others(settings: Settings) -> list[Finding]:
-    """Check key sets and probe databases. Findings name routes, as a URL may hold a secret."""
-    checks: dict[Jwt, list[str]] = defaultdict(list)
-    databases: dict[str, list[str]] = defaultdict(list)
-    for rule in (rule for rule in settings.rules if rule.mode != "off"):
-        if rule.jwt and rule.jwt.secret is None:
-            checks[rule.jwt].append(rule.name)
-        if rule.probe and rule.probe.database_url:
-            databases[rule.probe.database_url].append(rule.name)
-    if settings.admin.jwt and (check := settings.admin.jwt).secret is None:
-        checks[check].append("admin.jwt")
-    return await asyncio.gather(
-        *(_key_set(check, listed(names)) for check, names in checks.items()),
-        *(_database(url, listed(names)) for url, names in databases.items()),
-    )
 
 
 async def _key_set(check: Jwt, routes: str) -> Finding:

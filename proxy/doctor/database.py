@@ -17,6 +17,7 @@ from proxy.core.records import NEVER_S
 from proxy.doctor.findings import Finding, counted, error, listed, note, ok, warning
 from proxy.errors import SetupError
 from proxy.rules.remembered import upstream_mark
+from proxy.rules.route_tables import Change
 from proxy.rules.rule import Rule
 from proxy.store import Store, Unavailable, schema
 from proxy.store.history import Loss
@@ -61,11 +62,10 @@ async def _check_connected(
 ) -> AsyncIterator[Finding]:
     server = await store.inspection.server_facts()
     yield ok("database", f"Postgres {server.major} answers and is the primary.")
-    for finding in _durability(server):
+    for finding in _server(server):
         yield finding
-    for node, facts in (await store.inspection.worker_facts()).items():
-        for finding in _worker(node, facts):
-            yield finding
+    for finding in _workers(await store.inspection.worker_facts()):
+        yield finding
     if await store.inspection.is_distributed_by_hand():
         yield warning(
             "citus",
@@ -74,21 +74,18 @@ async def _check_connected(
             "Run `idempotency-proxy migrate --distribute`.",
         )
 
-    role = await store.inspection.role_facts()
-    missing = await store.inspection.missing_privileges(
-        prunes_audit=settings.retention.audit < NEVER_S
-    )
-    if settings.database.url:  # the embedded cluster's one role is the proxy's own
-        yield _privileges(role, missing)
-    if strangers := await store.inspection.other_grantees():
+    role = await store.inspection.role_facts(prunes_audit=settings.retention.audit < NEVER_S)
+    if settings.database.url:  # The embedded cluster's one role is the proxy's own.
+        yield _privileges(role)
+    if role.strangers:
         yield warning(
             "other-grants",
-            f"Other roles have grants on the proxy's tables: {listed(strangers)}. They may be able "
-            "to read stored responses, or to free keys.",
+            f"Other roles have grants on the proxy's tables: {listed(role.strangers)}. They may be "
+            "able to read stored responses, or to free keys.",
             f"Unless they are meant to, run: REVOKE ALL ON {', '.join(PRIVILEGES)} "
-            f"FROM {', '.join(strangers)};",
+            f"FROM {', '.join(role.strangers)};",
         )
-    if any("SELECT" in grant for grant in missing):
+    if any("SELECT" in grant for grant in role.lacks):
         yield note(
             "unchecked",
             "The schema's version, rule changes and encryption keys were not checked.",
@@ -99,7 +96,8 @@ async def _check_connected(
     applied = await store.schema.applied_migrations()
     yield _schema_version(applied, role, migrates=settings.database.migrate)
     if applied and not await store.schema.pending_migrations():
-        for finding in await _key_schemes(store, settings.rules):
+        changes = await store.route_tables.preview(settings.rules)
+        for finding in _key_schemes(changes, settings.rules):
             yield finding
         for loss in await store.history.losses():
             yield _loss(loss)
@@ -120,31 +118,25 @@ async def _check_connected(
 _OLDEST_MAJOR = 13  # The first version that has gen_random_uuid().
 
 
-def _durability(server: ServerFacts) -> Iterator[Finding]:
-    if server.is_neon:
-        server = server._replace(fsync=True, full_page_writes=True)
-    yield from list(_crash_safety(server)) or [
-        ok("durability", "Commits reach the disk: the proxy sets synchronous_commit for its own.")
-    ]
-    yield _failover(server)
-    yield from _server_settings(server)
+def _workers(workers: dict[str, ServerFacts | Unavailable]) -> Iterator[Finding]:
+    """On Citus, claims commit on the workers, so each must be durable itself."""
+    for node, facts in workers.items():
+        if isinstance(facts, Unavailable):
+            yield error(
+                "worker",
+                f"Worker {node}: {str(facts).rstrip('.')}. Its keys get database_unavailable.",
+                facts.cure or "Start it, and let the proxies reach it with database.url's role.",
+            )
+        else:
+            yield ok("worker", f"Worker {node} answers and is a primary.")
+            for finding in _server(facts):
+                yield finding._replace(message=f"Worker {node}: {finding.message}")
 
 
-def _worker(node: str, facts: ServerFacts | Unavailable) -> Iterator[Finding]:
-    """Check one Citus worker. Claims commit on the workers, so each must be durable itself."""
-    if isinstance(facts, Unavailable):
-        yield error(
-            "worker",
-            f"Worker {node}: {str(facts).rstrip('.')}. Its keys get database_unavailable.",
-            facts.cure or "Start it, and let the proxies reach it with database.url's role.",
-        )
-        return
-    yield ok("worker", f"Worker {node} answers and is a primary.")
-    for finding in _durability(facts):
-        yield finding._replace(message=f"Worker {node}: {finding.message}")
-
-
-def _crash_safety(server: ServerFacts) -> Iterator[Finding]:
+def _server(server: ServerFacts) -> Iterator[Finding]:
+    if server.fsync and server.full_page_writes and not server.unlogged:
+        message = "Commits reach the disk: the proxy sets synchronous_commit for its own."
+        yield ok("durability", message)
     if not server.fsync:
         yield error(
             "fsync",
@@ -162,6 +154,25 @@ def _crash_safety(server: ServerFacts) -> Iterator[Finding]:
             "unlogged",
             f"A crash empties these unlogged tables: {', '.join(server.unlogged)}.",
             "Run: " + " ".join(f"ALTER TABLE {table} SET LOGGED;" for table in server.unlogged),
+        )
+    yield _failover(server)
+    if server.major < _OLDEST_MAJOR:
+        yield error(
+            "postgres-version",
+            f"Postgres {server.major} lacks functions that the proxy uses.",
+            f"Upgrade to Postgres {_OLDEST_MAJOR} or later.",
+        )
+    if server.encoding not in ("UTF8", "SQL_ASCII"):
+        yield warning(
+            "encoding",
+            f"The database's encoding is {server.encoding}, which cannot hold every key.",
+            "Use a database that was created with ENCODING 'UTF8'.",
+        )
+    if not server.autovacuum:
+        yield warning(
+            "autovacuum",
+            "autovacuum is off. Every payment leaves a dead row, so the table will only grow.",
+            "Set autovacuum = on in Postgres, and reload it.",
         )
 
 
@@ -220,35 +231,14 @@ def _loss(loss: Loss) -> Finding:
     )
 
 
-def _server_settings(server: ServerFacts) -> Iterator[Finding]:
-    if server.major < _OLDEST_MAJOR:
-        yield error(
-            "postgres-version",
-            f"Postgres {server.major} lacks functions that the proxy uses.",
-            f"Upgrade to Postgres {_OLDEST_MAJOR} or later.",
-        )
-    if server.encoding not in ("UTF8", "SQL_ASCII"):
-        yield warning(
-            "encoding",
-            f"The database's encoding is {server.encoding}, which cannot hold every key.",
-            "Use a database that was created with ENCODING 'UTF8'.",
-        )
-    if not server.autovacuum:
-        yield warning(
-            "autovacuum",
-            "autovacuum is off. Every payment leaves a dead row, so the table will only grow.",
-            "Set autovacuum = on in Postgres, and reload it.",
-        )
-
-
 _USE_LEAST_PRIVILEGE = (
     "Migrate as the owner, and serve as a role with only the grants in docs/deploying.md."
 )
 
 
-def _privileges(role: Role, missing: list[str]) -> Finding:
-    if missing:
-        grants = " ".join(f"GRANT {grant} TO {role.name};" for grant in missing)
+def _privileges(role: Role) -> Finding:
+    if role.lacks:
+        grants = " ".join(f"GRANT {grant} TO {role.name};" for grant in role.lacks)
         return error(
             "privileges",
             f"The role {role.name} lacks privileges that the proxy needs.",
@@ -288,32 +278,28 @@ def _schema_version(applied: set[str], role: Role, *, migrates: bool) -> Finding
     return ok("schema", f"The schema is up to date, at {shipped[-1]}.")
 
 
-async def _key_schemes(store: Store, rules: tuple[Rule, ...]) -> list[Finding]:
+def _key_schemes(changes: list[Change], rules: tuple[Rule, ...]) -> Iterator[Finding]:
     """Whether a start would be refused, and which earlier key schemes are still looked up."""
-    changes = await store.route_tables.preview(rules)
     if refusal := describe_refusal(changes):
-        first, *lines, advice = refusal.splitlines()
-        finding = error("key-change", f"A start or reload would be refused. {first}", advice)
-        findings = [finding._replace(lines=tuple(map(str.strip, lines)))]
+        first, *lines, advice = map(str.strip, refusal.splitlines())
+        yield error("key-change", f"A start or reload would be refused. {first}", advice, *lines)
     else:
-        findings = [ok("key-change", "These rules find every live record.")]
+        yield ok("key-change", "These rules find every live record.")
 
     # Several remembered tables can hold the same scheme. The one that lasts longest counts.
     by_text = {str(each): each for each in sorted(changes, key=lambda each: each.needed_until(0))}
     if by_text:
-        finding = note(
+        yield note(
             "earlier-schemes",
             "Requests are also looked up under other key schemes that proxies have run with:",
             "Nothing needs doing. Each ends by itself, a day after the last proxy ran with it at "
             "the earliest, once no live record needs it.",
+            *(f"{text} ({describe_until(each)})" for text, each in sorted(by_text.items())),
         )
-        lines = [f"{text} ({describe_until(each)})" for text, each in sorted(by_text.items())]
-        findings.append(finding._replace(lines=tuple(lines)))
     if names := [rule.name for rule in rules if rule.also_look_up and rule.mode != "off"]:
         message = f"On {listed(names)}: also_look_up costs each payment two more round trips."
         advice = "You can delete it. The database remembers a scheme for as long as it is needed."
-        findings.append(note("also-look-up", message, advice))
-    return findings
+        yield note("also-look-up", message, advice)
 
 
 def _encryption(census: Census, keys: Sequence[bytes]) -> Iterator[Finding]:

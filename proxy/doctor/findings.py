@@ -26,9 +26,9 @@ def ok(check: str, message: str) -> Finding:
     return Finding("ok", check, message)
 
 
-def note(check: str, message: str, action: str) -> Finding:
+def note(check: str, message: str, action: str, *lines: str) -> Finding:
     """Often right as it is, but worth a decision."""
-    return Finding("note", check, message, action)
+    return Finding("note", check, message, action, lines)
 
 
 def warning(check: str, message: str, action: str) -> Finding:
@@ -36,9 +36,9 @@ def warning(check: str, message: str, action: str) -> Finding:
     return Finding("warning", check, message, action)
 
 
-def error(check: str, message: str, action: str) -> Finding:
+def error(check: str, message: str, action: str, *lines: str) -> Finding:
     """The proxy will not work, or cannot keep its promise."""
-    return Finding("error", check, message, action)
+    return Finding("error", check, message, action, lines)
 
 
 def counted(number: int, noun: str) -> str:

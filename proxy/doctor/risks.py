@@ -6,7 +6,6 @@ affected routes in front of them.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 from urllib.parse import urlsplit
 
 from proxy.config import Settings
@@ -36,8 +35,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield ok("routes", f"{counted(len(rules), 'route')} checked.")
     names: dict[Finding, list[str]] = defaultdict(list)
     for rule in rules:
-        risks = (_callers(rule), _keys(rule), _doubt(rule, settings.drain))
-        for finding in chain(*risks, _freed_keys(rule)):
+        for finding in (*_callers(rule), *_keys(rule), *_doubt(rule, settings.drain)):
             names[finding].append(rule.name)
     for finding in sorted(names, key=lambda finding: finding.level != "warning"):
         yield finding._replace(message=f"On {listed(names[finding])}: {finding.message}")
@@ -112,11 +110,7 @@ def _doubt(rule: Rule, drain_s: float) -> Iterator[Finding]:
             "drain is shorter than deadline, so a restart can leave a slow payment in doubt.",
             "Raise drain, or lower deadline to what the backend needs.",
         )
-
-
-def _freed_keys(rule: Rule) -> Iterator[Finding]:
-    frees = any(_frees(rule, status) for status in (500, 502, 503))
-    if frees and rule.policy.on_doubt != "retry":
+    if on_doubt != "retry" and any(_frees(rule, status) for status in (500, 502, 503)):
         yield warning(
             "5xx-frees-key",
             "a 5xx frees the key. If the backend, or a gateway before it, answers one after "
@@ -202,6 +196,7 @@ def _scope(rule: Rule) -> Iterator[Finding]:
 
 def _unique_keys(rule: Rule) -> Iterator[Finding]:
     scheme = rule.key_scheme
+    has_header_key = any(each.source == "header" for each in scheme.key)
     if scheme.scope and scheme.unique_keys == "always" and scheme.format == "any":
         yield warning(
             "unique-keys",
@@ -209,17 +204,13 @@ def _unique_keys(rule: Rule) -> Iterator[Finding]:
             "from all others, who get caller_changed.",
             "Use unique_keys: uuids, unless one sequence gives every caller's keys.",
         )
-    elif scheme.scope and scheme.unique_keys == "uuids" and _has_key_in_data(rule):
+    elif scheme.scope and scheme.unique_keys == "uuids" and not has_header_key:
         yield note(
             "unique-keys",
             "the key comes from the request's data. If it holds a UUID that callers share, such as "
             "a product's, all but the first get caller_changed.",
             "For such keys, set unique_keys: never.",
         )
-
-
-def _has_key_in_data(rule: Rule) -> bool:
-    return all(each.source != "header" for each in rule.key_scheme.key)
 
 
 def _token(check: Jwt) -> Iterator[Finding]:

@@ -50,32 +50,9 @@ class Health:
 
     def __init__(self, database: Nodes, pause: Pause) -> None:
         self._database, self._pause = database, pause
-        self._trial: asyncio.Task[bool] | None = None
 
     async def is_writable(self) -> bool:
         """On Citus one writable node is enough, since the proxy can still serve its keys."""
-        if self._trial is None or self._trial.done():  # Concurrent checks share one trial.
-            self._trial = asyncio.create_task(self._try_nodes())
-        return await asyncio.shield(self._trial)
-
-    async def takes_writes(self, record_id: bytes) -> bool:
-        """Tries a durable write on that record's node, which leaves no row behind."""
-        node_of = self._database.node_of
-        while node_of(unused := os.urandom(32)) != node_of(record_id):
-            pass
-        try:
-            await self._database.fetch(
-                *SQL["try_write"](id=unused, filler=os.urandom(_FILLER_BYTES))
-            )
-        except Unavailable:
-            return False
-        return True
-
-    async def flushes_to_disk(self) -> bool:
-        facts = await _facts_of(self._database)
-        return facts.fsync or facts.is_neon
-
-    async def _try_nodes(self) -> bool:
         nodes = self._database
         try:
             if await self._pause.look():
@@ -89,6 +66,17 @@ class Health:
             if await self.takes_writes(by_node[node]):
                 return True
         return False
+
+    async def takes_writes(self, record_id: bytes) -> bool:
+        """Tries a durable write on that record's node, which leaves no row behind."""
+        nodes, unused = self._database, os.urandom(32)
+        while nodes.node_of(unused) != nodes.node_of(record_id):
+            unused = os.urandom(32)
+        try:
+            await nodes.fetch(*SQL["try_write"](id=unused, filler=os.urandom(_FILLER_BYTES)))
+        except Unavailable:
+            return False
+        return True
 
 
 class ServerFacts(NamedTuple):
@@ -108,6 +96,8 @@ class Role(NamedTuple):
     is_superuser: bool
     may_create: bool
     owns_tables: bool | None  # None while there are none
+    lacks: list[str]  # each as the text that goes between GRANT and TO
+    strangers: list[str]  # the roles, other than this one and the owner, that may use a table
 
 
 @dataclass
@@ -152,24 +142,14 @@ class Inspection:
             return False
         return bool(await self._database.fetch(*SQL["distribution"]()))
 
-    async def role_facts(self) -> Role:
-        [row] = await self._database.fetch(*SQL["role"]())
+    async def role_facts(self, *, prunes_audit: bool) -> Role:
+        needed = [(table, each) for table, privileges in PRIVILEGES.items() for each in privileges]
+        if prunes_audit:
+            needed.append(("idempotency_audit", "DELETE"))
+        tables, privileges = zip(*needed, strict=True)
+        statement = SQL["role"](tables=tables, privileges=privileges, functions=_FUNCTIONS)
+        [row] = await self._database.fetch(*statement)
         return Role(**row)
-
-    async def missing_privileges(self, *, prunes_audit: bool = False) -> list[str]:
-        """Returns each as the text that goes between GRANT and TO."""
-        pairs = [(table, each) for table, needed in PRIVILEGES.items() for each in needed]
-        pairs += [("idempotency_audit", "DELETE")] * prunes_audit
-        tables, privileges = zip(*pairs, strict=True)
-        rows = await self._database.fetch(
-            *SQL["missing_privileges"](tables=tables, privileges=privileges, functions=_FUNCTIONS)
-        )
-        return sorted(grant for (grant,) in rows)
-
-    async def other_grantees(self) -> list[str]:
-        """The roles, other than this one and the owner, that may use any of the tables."""
-        rows = await self._database.fetch(*SQL["other_grantees"](tables=list(PRIVILEGES)))
-        return [role for (role,) in rows]
 
     async def upstream_marks(self) -> set[str]:
         """Of the backends that a sample of the live records were sent to."""
@@ -182,14 +162,14 @@ class Inspection:
         by_key: dict[bytes | None, KeyUse] = defaultdict(KeyUse)
         after = b""
         while True:
-            groups = await self._database.fetch(
-                *SQL["keys_of_next_records"](after=after, limit=BATCH_ROWS)
-            )
+            statement = SQL["keys_of_next_records"](after=after, limit=BATCH_ROWS)
+            groups = await self._database.fetch(*statement)
             for _, _, live, lasts_s, *key_ids in groups:
-                for key_id in (set(key_ids) - {None} or {None}) if live else ():
-                    use = by_key[key_id]
-                    use.records += live
-                    use.lasts_s = max(use.lasts_s, lasts_s)
+                if not live:
+                    continue
+                for key_id in set(key_ids) - {None} or {None}:
+                    by_key[key_id].records += live
+                    by_key[key_id].lasts_s = max(by_key[key_id].lasts_s, lasts_s)
             if sum(group["seen"] for group in groups) < BATCH_ROWS:
                 return Census(dict(by_key), 1)
             after = bytes.fromhex(max(group["last_id"] for group in groups))

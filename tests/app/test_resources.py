@@ -8,8 +8,7 @@ from unittest.mock import AsyncMock
 
 from proxy import background
 from proxy.admin.context import WriteCheck
-from proxy.app import resources
-from proxy.app.service import MAX_ADMIN_CONNECTIONS
+from proxy.app import admin_listener, resources
 from proxy.http.sockets import METER
 from proxy.store import Store
 from tests.rig import COMMAND, Cluster, Connection, Gate, eventually, sql
@@ -29,7 +28,7 @@ async def test_with_few_files_health_checks_and_the_database_keep_theirs(start, 
     async with contextlib.AsyncExitStack() as held:
         silent = [
             await held.enter_async_context(Connection(proxy.admin_port))
-            for _ in range(3 * MAX_ADMIN_CONNECTIONS)
+            for _ in range(3 * admin_listener.MAX_CONNECTIONS)
         ]
         assert (await proxy.api("GET", "/readyz")).status == 200
         assert await silent[0].reader.read() == b""
