@@ -7,8 +7,8 @@ conditions, so of two operators who decide at the same moment, only one succeeds
 """
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
@@ -28,17 +28,12 @@ MAYBE_RECORDED = " The decision may have been recorded: see the audit trail. Rep
 # How many decisions are written together. It is arbitrary: enough to share commits, and few
 # enough that no statement holds its row locks for long.
 _BATCH_SIZE = 100
-_EVENTS = {
-    "release": Event.SETTLE_UNPAID,
-    "complete": Event.SETTLE_PAID,
-    "erase": Event.ERASE,
-    "reopen": Event.REOPEN,
-}
-_STATE_REQUIRED = {
-    "release": "Only a record in doubt can be released",
-    "complete": "Only a record in doubt can be completed",
-    "erase": "Only a completed record's answer can be erased",
-    "reopen": "Only a completed record can be reopened",
+# For each action, its event in the state machine, and what to say if the state does not allow it.
+_ACTIONS = {
+    "release": (Event.SETTLE_UNPAID, "Only a record in doubt can be released"),
+    "complete": (Event.SETTLE_PAID, "Only a record in doubt can be completed"),
+    "erase": (Event.ERASE, "Only a completed record's answer can be erased"),
+    "reopen": (Event.REOPEN, "Only a completed record can be reopened"),
 }
 _PAST_TENSE = {"release": "released", "complete": "completed", "reopen": "reopened"}
 
@@ -70,16 +65,10 @@ class DecisionResult(NamedTuple):
     reopened_at: datetime | None = None  # the record's new one, after `reopen`
 
 
-_NO_RECORD = Rejection(
-    "not_found", "id: no such record. It may have been released, or expired.", True
-)
-_NEW_ATTEMPT = Rejection(
-    "not_found", "id: that attempt is over, and its key has a new one. Look it up again.", True
-)
+_NO_RECORD = "id: no such record. It may have been released, or expired."
+_NEW_ATTEMPT = "id: that attempt is over, and its key has a new one. Look it up again."
+_STALE = "id: the record has since been reopened, and has a new id. Look it up again."
 _REOPENED = Rejection("wrong_state", "It has been reopened, so it is left to a person.", True)
-_STALE = Rejection(
-    "not_found", "id: the record has since been reopened, and has a new id. Look it up again.", True
-)
 _COMPLETED_BY_BACKEND = Rejection("wrong_state", "The backend's own answer cannot be reopened.")
 _CHANGED = Rejection("wrong_state", "The record changed just now. Look at it again.")
 
@@ -96,63 +85,46 @@ class DecisionRunner:
         results = []
         for decision in decisions:
             results.append(result := _check(decision, records.get(decision.id)))
-            if result.rejection is None:
-                record = records.pop(decision.id)
-                if decision.action != "release":
-                    records[decision.id] = _as_changed_by(decision, record)
-        return await _with_earlier_decisions(self._store, decisions, results)
+            if result.rejection:
+                continue
+            # Only the fields that `_check` reads need to change.
+            record = records[decision.id]
+            if decision.action == "release":
+                del records[decision.id]
+            elif decision.action == "complete":
+                records[decision.id] = replace(record, state=State.COMPLETED, can_reopen=True)
+            elif decision.action == "reopen":
+                now = datetime.now(UTC)
+                records[decision.id] = replace(record, state=State.IN_DOUBT, reopened_at=now)
+        return await _citing_earlier(self._store, decisions, results)
 
     async def apply(self, decisions: Sequence[ManualDecision]) -> list[DecisionResult]:
         """Each succeeds or fails alone. Once the database cannot be read, the rest are skipped."""
-        results: dict[int, DecisionResult] = {}
-        skipped = DecisionResult(None)
-        try:
-            for indexes in _batches(decisions):
-                batch = await self._apply_batch([decisions[index] for index in indexes])
-                results.update(zip(indexes, batch, strict=True))
-        except Unavailable as error:
-            skipped = DecisionResult(None, _outage(error))
-        return [results.get(index, skipped) for index in range(len(decisions))]
+        results: list[DecisionResult] = []
+        for batch in _batches(decisions):
+            try:
+                records = await self._read(batch)
+            except Unavailable as error:
+                skipped = DecisionResult(None, _outage(error))
+                return results + [skipped] * (len(decisions) - len(results))
+            done = await asyncio.gather(*(self._apply(d, records.get(d.id)) for d in batch))
+            with suppress(Unavailable):
+                done = await _citing_earlier(self._store, batch, done)
+            results += done
+        return results
 
-    async def _apply_batch(self, decisions: list[ManualDecision]) -> list[DecisionResult]:
-        """Raises Unavailable only before it has written anything."""
-        records = await self._read(decisions)
-        results = await asyncio.gather(
-            *(self._apply_one(each, records.get(each.id)) for each in decisions)
-        )
-        try:
-            # Some records changed between the read and the write. Read them again to say how.
-            raced = [index for index, each in enumerate(results) if each.rejection is _CHANGED]
-            records = await self._read([decisions[index] for index in raced])
-            for index in raced:
-                again = _check(decisions[index], records.get(decisions[index].id))
-                if again.rejection:
-                    results[index] = again
-                elif decisions[index].action == "erase":
-                    results[index] = await self._as_already_erased(decisions[index], again)
-            return await _with_earlier_decisions(self._store, decisions, results)
-        except Unavailable:
-            return results
-
-    async def _as_already_erased(
-        self, decision: ManualDecision, result: DecisionResult
-    ) -> DecisionResult:
-        """Erasing again succeeds, but names the person who really erased the record."""
-        erasures = await self._store.search.last_decisions([decision.id], ["erase"])
-        earlier = erasures.get((decision.id, decision.attempt))
-        return result._replace(earlier=earlier, rejection=None if earlier else _CHANGED)
-
-    async def _apply_one(
+    async def _apply(
         self, decision: ManualDecision, record: RecordDetails | None
     ) -> DecisionResult:
         result = _check(decision, record)
         if result.rejection or record is None:
             return result
         try:
-            if not (written := await self._write(decision, record)):
-                return DecisionResult(record, _CHANGED)
+            written = await self._write(decision, record)
         except Unavailable as error:  # A write that timed out may still commit.
             return DecisionResult(record, _outage(error, MAYBE_RECORDED))
+        if not written:
+            return await self._why_not_written(decision) or DecisionResult(record, _CHANGED)
         fields = {"action": decision.action, "actor": self._actor, "key": record.key}
         forced = {"force": decision.force} if decision.action == "release" else {}
         log.info("an operator decided", **fields, **forced)
@@ -177,6 +149,18 @@ class DecisionRunner:
             case "reopen":
                 return await table.reopen(audited)
 
+    async def _why_not_written(self, decision: ManualDecision) -> DecisionResult | None:
+        """The record changed between the read and the write, so this reads it again."""
+        with suppress(Unavailable):
+            result = _check(decision, (await self._read([decision])).get(decision.id))
+            if result.rejection:
+                return result
+            if decision.action == "erase":  # Erasing again succeeds, and names who did it first.
+                erasures = await self._store.search.last_decisions([decision.id], ["erase"])
+                if earlier := erasures.get((decision.id, decision.attempt)):
+                    return result._replace(earlier=earlier)
+        return None
+
     async def _read(self, decisions: Sequence[ManualDecision]) -> dict[bytes, RecordDetails]:
         records = await self._store.search.details([each.id for each in decisions])
         return {record.id: record for record in records}
@@ -188,15 +172,15 @@ async def look_up(
     """The record that a public id names or, if the id is out of date, what became of it."""
     records = await store.search.details([record_id])
     record = records[0] if records else None
-    if not (rejection := _check_id(record, attempt, reopened_at)):
+    if not (detail := _why_id_is_stale(record, attempt, reopened_at)):
         return DecisionResult(record)
     earlier = (await store.search.last_decisions([record_id])).get((record_id, attempt))
-    return _citing(earlier, DecisionResult(None, rejection))
+    return _citing(earlier, DecisionResult(None, Rejection("not_found", detail, True)))
 
 
-def _check_id(
+def _why_id_is_stale(
     record: RecordDetails | None, attempt: str, reopened_at: datetime | None
-) -> Rejection | None:
+) -> str | None:
     if record is None:
         return _NO_RECORD
     if record.attempt != attempt:
@@ -206,14 +190,15 @@ def _check_id(
 
 def _check(decision: ManualDecision, record: RecordDetails | None) -> DecisionResult:
     """The same conditions as in proxy/store/sql/decisions.sql, with a message for each."""
-    rejection = _check_id(record, decision.attempt, decision.reopened_at)
-    if rejection is _STALE and decision.unless_reopened:
+    event, state_required = _ACTIONS[decision.action]
+    stale = _why_id_is_stale(record, decision.attempt, decision.reopened_at)
+    rejection = None
+    if stale == _STALE and decision.unless_reopened:
         rejection = _REOPENED
-    if rejection or record is None:
-        return DecisionResult(record, rejection)
-    if after(record.state, _EVENTS[decision.action]) is None:
-        state = record.state.public.replace("_", " ")
-        detail = f"{_STATE_REQUIRED[decision.action]}, and this one is {state}."
+    elif stale or record is None:
+        rejection = Rejection("not_found", stale or _NO_RECORD, may_follow_decision=True)
+    elif after(record.state, event) is None:
+        detail = f"{state_required}, and this one is {record.state.public.replace('_', ' ')}."
         rejection = Rejection("wrong_state", detail, may_follow_decision=True)
     elif decision.action == "reopen" and not record.can_reopen:
         rejection = _COMPLETED_BY_BACKEND
@@ -239,24 +224,18 @@ def _outage(error: Unavailable, advice: str = "") -> Rejection:
     return Rejection("database_unavailable", f"The database is unavailable ({error}).{advice}")
 
 
-async def _with_earlier_decisions(
+async def _citing_earlier(
     store: Store, decisions: Sequence[ManualDecision], results: list[DecisionResult]
 ) -> list[DecisionResult]:
     """Tells an operator who came second who was first, and why they decided as they did."""
-    rejected = {
-        index: decisions[index]
-        for index, result in enumerate(results)
-        if result.rejection and result.rejection.may_follow_decision
-    }
-    if rejected:
-        last = await store.search.last_decisions([each.id for each in rejected.values()])
-        for index, decision in rejected.items():
-            results[index] = _citing(last.get((decision.id, decision.attempt)), results[index])
-    return results
+    pairs = list(zip(decisions, results, strict=True))
+    ids = [d.id for d, result in pairs if result.rejection and result.rejection.may_follow_decision]
+    last = await store.search.last_decisions(ids)
+    return [_citing(last.get((d.id, d.attempt)), result) for d, result in pairs]
 
 
 def _citing(earlier: AuditEntry | None, result: DecisionResult) -> DecisionResult:
-    if earlier is None or result.rejection is None:
+    if not (earlier and result.rejection and result.rejection.may_follow_decision):
         return result
     detail = (
         f"{result.rejection.detail} It was {_PAST_TENSE[earlier.action]} by {earlier.actor} "
@@ -265,25 +244,12 @@ def _citing(earlier: AuditEntry | None, result: DecisionResult) -> DecisionResul
     return DecisionResult(result.record, result.rejection._replace(detail=detail), earlier)
 
 
-def _as_changed_by(decision: ManualDecision, record: RecordDetails) -> RecordDetails:
-    """For a dry run. It changes only the fields that `_check` reads."""
-    if decision.action == "complete":
-        return replace(record, state=State.COMPLETED, can_reopen=True)
-    if decision.action == "reopen":
-        now = datetime.now(UTC)
-        return replace(record, state=State.IN_DOUBT, reopened_at=now, can_reopen=False)
-    return record
-
-
-def _batches(decisions: Sequence[ManualDecision]) -> list[list[int]]:
-    """The decisions' indexes, in batches. Two decisions on one record never share a batch."""
-    seen: Counter[bytes] = Counter()
-    rounds: defaultdict[int, list[int]] = defaultdict(list)
-    for index, decision in enumerate(decisions):
-        rounds[seen[decision.id]].append(index)
-        seen[decision.id] += 1
-    return [
-        indexes[start : start + _BATCH_SIZE]
-        for indexes in rounds.values()
-        for start in range(0, len(indexes), _BATCH_SIZE)
-    ]
+def _batches(decisions: Sequence[ManualDecision]) -> Iterator[list[ManualDecision]]:
+    """The decisions in order. Two on one record never share a batch, so the first applies first."""
+    batch: dict[bytes, ManualDecision] = {}
+    for decision in decisions:
+        if decision.id in batch or len(batch) == _BATCH_SIZE:
+            yield list(batch.values())
+            batch = {}
+        batch[decision.id] = decision
+    yield list(batch.values())

@@ -16,7 +16,7 @@ from proxy.messages import Response
 from proxy.store import statements
 from proxy.store.batcher import Batchers
 from proxy.store.citus import Nodes
-from proxy.store.database import Row, Unavailable
+from proxy.store.database import Unavailable
 from proxy.store.events import Events
 from proxy.store.vault import Vault
 
@@ -54,14 +54,14 @@ class Decisions:
 
         Returns the record's new `reopened_at`, or None if the decision did not apply.
         """
-        if rows := await self._decide("reopen_if_decided", decision):
+        if rows := await self._database.fetch(*SQL["reopen_if_decided"](**decision._asdict())):
             with suppress(Unavailable):  # The next scan makes up for it.
                 await self._events.queue_opened([decision.id])
         return rows[0]["reopened_at"] if rows else None
 
     async def erase(self, decision: Decision) -> bool:
         """Also returns False if somebody has already erased it."""
-        return bool(await self._decide("erase_if_completed", decision))
+        return bool(await self._database.fetch(*SQL["erase_if_completed"](**decision._asdict())))
 
     async def note_late_success(self, claim: Claim, status: int) -> tuple[int | None, bool] | None:
         """Marks the attempt's record as paid, so that only force frees it.
@@ -95,13 +95,3 @@ class Decisions:
         statement = SQL[name](ids=ids, record_id=ids, **columns)
         applied = {entry.hex for (entry,) in await self._database.fetch_at_once(*statement)}
         return [row["entry"] in applied for row in rows]
-
-    async def _decide(self, name: str, decision: Decision) -> list[Row]:
-        statement = SQL[name](
-            id=decision.id,
-            attempt=decision.attempt,
-            actor=decision.actor,
-            reason=decision.reason,
-            reopened_at=decision.reopened_at,
-        )
-        return await self._database.fetch(*statement)
