@@ -1,7 +1,9 @@
-"""The options and the JSON output of `records settle`. proxy/doubts/reports has the logic."""
+"""`records settle`: its options, its JSON output, and carrying out what doubts/reports plans."""
 
+import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -18,19 +20,15 @@ from proxy.admin.inputs import (
 )
 from proxy.admin.operators import Operator
 from proxy.admin.views import View, public_id
-from proxy.doubts.decisions import DecisionRunner
-from proxy.doubts.reports.csv_file import BadReport, Report, read_lines
-from proxy.doubts.reports.plan import (
-    AmbiguousRoute,
-    BodyTemplate,
-    MatchOptions,
-    Plan,
-    PlanItem,
-    PlannedAction,
-    open_records,
-)
+from proxy.core.transitions import DOUBTFUL
+from proxy.doubts.decisions import DecisionRunner, ManualDecision
+from proxy.doubts.reports.csv_file import BadReport, Report, ReportRow, cell_value, read_lines
+from proxy.doubts.reports.plan import MatchOptions, Plan, PlanItem, PlannedAction, values_of
 from proxy.messages import Response
-from proxy.templates import is_json
+from proxy.store.search import RecordDetails
+from proxy.templates import fill_body, is_json
+
+_COLUMN_PLACEHOLDER = re.compile(r'\{(?=\s*[^\s}])([^{}"]+)\}')
 
 
 class SettleOptions(WithReason):
@@ -96,15 +94,32 @@ class SettlementPlan(View):
 async def settle_report(
     operator: Operator, file: Path, encoding: str, options: SettleOptions
 ) -> SettlementPlan:
+    matching = options.matching()
     try:
-        plan = await _make_plan(operator, file, encoding, options)
+        columns = [matching.column, *matching.where]
+        report = Report(read_lines(file, encoding), columns, options.separator)
+        response_for = _response_maker(operator, report, options)
+        plan = Plan(await _open_records(operator, matching), report, matching)
     except BadReport as error:
         raise OperatorError("invalid", f"{file}: {error}. Nothing has changed.") from None
-    except AmbiguousRoute as error:
-        raise OperatorError("invalid", f"route: {error}") from None
+    await plan.compare_with_other_records(operator.store)
+
+    # Every response is made first, so that a bad one is found before anything changes.
+    doubts, decisions = [], []
+    for item in plan.items:
+        response = response_for(item.row) if item.row else None
+        doubts.append(_shown(item, response))
+        if item.action != "leave":
+            decision = ManualDecision(item.action, item.record.id, item.record.attempt)
+            decisions.append(decision._replace(response=response, unless_reopened=True))
     if options.apply:
-        await plan.apply(DecisionRunner(operator.store, operator.name, options.reason))
-    doubts = [_shown(item) for item in plan.items]
+        runner = DecisionRunner(operator.store, operator.name, options.reason)
+        decided = [each for each in doubts if each.action != "leave"]
+        for doubt, result in zip(decided, await runner.apply(decisions), strict=True):
+            doubt.ok = result.rejection is None
+            if result.rejection:
+                doubt.code, doubt.detail = result.rejection.code, result.rejection.detail
+
     counts = Counter("failed" if each.ok is False else each.action for each in doubts)
     releases = [each for each in doubts if each.action == "release" and each.ok is not False]
     return SettlementPlan(
@@ -121,35 +136,49 @@ async def settle_report(
     )
 
 
-async def _make_plan(operator: Operator, file: Path, encoding: str, options: SettleOptions) -> Plan:
-    """Makes and checks every response too, so that a bad one is found before anything changes."""
-    matching = options.matching()
-    columns = [matching.column, *matching.where]
-    report = Report(read_lines(file, encoding), columns, options.separator)
-    text = "" if options.body is None and options.status in BODILESS_STATUSES else options.body
-    template = BodyTemplate(report, text)
+async def _open_records(operator: Operator, options: MatchOptions) -> list[RecordDetails]:
+    """The open records of the one route whose doubts remember the value to match."""
+    records = [each async for each in operator.store.search.open_records(options.route)]
+    doubts = [each for each in records if each.state in DOUBTFUL]
+    routes = sorted({each.route for each in doubts if options.name in values_of(each)})
+    if len(routes) > 1:
+        raise OperatorError(
+            "invalid",
+            f"route: the doubts of {', '.join(routes)} all remember {options.name}. "
+            "Say with --route which of them this report is about.",
+        )
+    return [each for each in records if each.route in routes] if routes else records
+
+
+def _response_maker(
+    operator: Operator, report: Report, options: SettleOptions
+) -> Callable[[ReportRow], Response]:
+    """Returns a function that makes a row's response. With no --body, that is the row as JSON."""
+    template = "" if options.body is None and options.status in BODILESS_STATUSES else options.body
+    indexes = {name: report.index_of(name) for name in _COLUMN_PLACEHOLDER.findall(template or "")}
     headers = dict(options.headers)
     content_type = {name.lower(): value for name, value in headers.items()}.get("content-type")
-    if text != "" and content_type is None:
-        is_text = not template.is_json
+    if template != "" and content_type is None:
+        is_text = template is not None and not is_json(template)
         headers["Content-Type"] = "text/plain; charset=utf-8" if is_text else "application/json"
 
     def response_with(body: str) -> Response:
         given = {"status": options.status, "headers": headers, "body": body}
         return operator.response_to_store(ResponseInput.parse(given))
 
-    response_with(text or "")  # A bad status or header is refused even if no row matches.
-    plan = Plan(await open_records(operator.store, matching), report, matching)
-    await plan.compare_with_completed(operator.store)
-    for item in plan.items:
-        if item.row:
-            item.response = response_with(template.body_for(item.row, content_type or ""))
-    return plan
+    def response_for(row: ReportRow) -> Response:
+        if template is None:
+            return response_with(json.dumps(report.named(row)))
+        values = {name: cell_value(row.cells[index]) for name, index in indexes.items()}
+        return response_with(fill_body(template, values, content_type or ""))
+
+    response_with(template or "")  # A bad status or header is refused even if no row matches.
+    return response_for
 
 
-def _shown(item: PlanItem) -> PlannedDoubt:
+def _shown(item: PlanItem, response: Response | None) -> PlannedDoubt:
     record = item.record
-    doubt = PlannedDoubt(
+    return PlannedDoubt(
         id=public_id(record.id, record.attempt, record.reopened_at),
         key=record.key,
         route=record.route,
@@ -158,11 +187,6 @@ def _shown(item: PlanItem) -> PlannedDoubt:
         deadline_at=record.deadline_at,
         action=item.action,
         why=item.why,
+        status=response.status if response else None,
+        body=response.body.decode() if response else None,
     )
-    if item.response:
-        doubt.status, doubt.body = item.response.status, item.response.body.decode()
-    if item.result:
-        doubt.ok = item.result.rejection is None
-        if rejection := item.result.rejection:
-            doubt.code, doubt.detail = rejection.code, rejection.detail
-    return doubt

@@ -45,7 +45,7 @@ async def test_the_plan_is_shown_and_then_applied(desk, cli, tmp_path):
     ids = [await desk.put(f"key-{n}", remembered={"order": f"A-{n}"}) for n in (1, 2, 3, 4)]
     await desk.decide("complete", ids[3], status=200)
     assert (await cli("reopen", ids[3], "--reason", "wrong")).stdout.startswith("Reopened key-4")
-    await desk.put("refund", route="refunds", remembered={"order": "A-1"})
+    await desk.put("refund", route="refunds", remembered={"order": "A-9"})
     before = await desk.snapshot()
 
     settle = ("settle", report, *SETTLE, *RELEASING)
@@ -127,6 +127,20 @@ async def test_completed_records_count_as_evidence(desk, cli, tmp_path, monkeypa
     assert await actions("A-3", "B") == ["release", "release"]
     assert await actions("refund-1", match="key=Ref") == ["complete", "release"]
     assert await actions("sale", match="key=Ref") == ["leave", "leave"]
+
+
+@pytest.mark.parametrize("state", ["in_doubt", "in_flight"])
+async def test_a_row_that_may_be_another_routes_open_payment_completes_nothing(
+    desk, cli, tmp_path, state
+):
+    await desk.put("sale", state, remembered={"order": "A-1"})
+    for number in (1, 2):
+        await desk.put(f"refund-{number}", route="refunds", remembered={"order": f"A-{number}"})
+    (report := tmp_path / "report.csv").write_text("Ref\nA-1\nA-2\n")
+    given = ("--match", "order=Ref", "--route", "refunds", "--reason", "May", "--apply", "--json")
+    first, second = json.loads((await cli("settle", report, *given)).stdout)["doubts"]
+    assert (first["action"], second["action"]) == ("leave", "complete")
+    assert "an open record of route payments has this value too" in first["why"]
 
 
 async def test_a_value_stays_text_in_the_stored_body(desk, cli, tmp_path):

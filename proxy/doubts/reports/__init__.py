@@ -8,5 +8,5 @@ was not paid, and may be released. Everything else is left to a person.
 Releasing is the dangerous half, since a retry then charges again, and reports have often been
 through a spreadsheet that rewrote some of their values. So csv_file.py reads the file and notices
 damaged rows, and mentions.py looks for each value in every spelling that it might have been given.
-plan.py chooses an action for each doubt, and carries the plan out through doubts/decisions.py.
+plan.py chooses an action for each doubt, and cli/records_settle.py carries the plan out.
 """

@@ -5,12 +5,10 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from _csv import Reader
+from typing import NamedTuple
 
 SEPARATORS = ",;\t|"
 
@@ -34,6 +32,8 @@ _SUMMARY_LABEL = re.compile(
     r"^#|\b((sub)?totals?|sum|summary|count|section|balance|end of)\b|[总合]"
 )
 _DIGIT = re.compile(r"\d")
+
+_reader = partial(csv.reader, skipinitialspace=True)
 
 
 class BadReport(Exception):
@@ -93,7 +93,7 @@ class Report:
 
     def index_of(self, name: str) -> int:
         indexes = [n for n, each in enumerate(self.columns) if _heading(each) == _heading(name)]
-        if not indexes:
+        if not indexes or not _heading(name):
             raise BadReport(f"no column is called {name!r}; it has {_listed(self.columns)}")
         if len(indexes) > 1:
             numbers = " and ".join(str(index + 1) for index in indexes)
@@ -111,7 +111,7 @@ class Report:
 
     def rows(self) -> Iterator[ReportRow]:
         """The rows below the header, except empty ones and repeats of the header."""
-        reader = _reader(self._ended_lines(), self._header.separator)
+        reader = _reader(self._ended_lines(), delimiter=self._header.separator)
         headings = [_heading(each) for each in self.columns]
         named = [index for index, each in enumerate(headings) if each]
         first, least, most = named[0], named[-1] + 1, len(headings)
@@ -184,15 +184,11 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         raise BadReport(error.strerror or "it cannot be read") from None
 
 
-def _reader(lines: Iterable[str], separator: str) -> "Reader":
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
-
-
 def _find_header(head: list[str], needed: Sequence[str], separators: str) -> _Header:
     """Of the rows with the needed columns, takes the fullest: a title may name a column too."""
     rows = []
     for separator in separators:
-        reader = _reader(head, separator)
+        reader = _reader(head, delimiter=separator)
         with suppress(csv.Error):
             for cells in reader:
                 rows.append(_Header(cells, separator, reader.line_num))

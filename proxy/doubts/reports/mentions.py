@@ -51,6 +51,8 @@ class Mentions:
         self._words = {value: set(_words(_spaced(value))) for value in values}
         # A value with no ASCII word cannot be searched for, so it counts as seen.
         self.seen = {value for value, words in self._words.items() if not words}
+        # Each index leads from something that a cell may hold to the values that it may stand for.
+        # A value of several words is filed under its rarest, so that few values need comparing.
         self._by_bare_form: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_rarest_word: defaultdict[bytes, list[str]] = defaultdict(list)
         self._by_exponent: defaultdict[bytes, list[str]] = defaultdict(list)
@@ -73,9 +75,8 @@ class Mentions:
 
     def note_cell(self, cell: str) -> None:
         """A cell of the values' own column, where even punctuation does not count."""
-        for form in _bare_forms(cell) | _bare_forms(
-            cell.lstrip(ascii_lowercase) or cell
-        ):  # WC48213
+        unprefixed = cell.lstrip(ascii_lowercase) or cell  # as 48213 is in WC48213
+        for form in _bare_forms(cell) | _bare_forms(unprefixed):
             self.seen.update(self._by_bare_form.pop(form, ()))
         self._note_parts(cell)
         for word in _WORD.finditer(cell) if self._by_start else ():  # after a prefix
