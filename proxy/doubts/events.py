@@ -7,10 +7,8 @@ event on which the receiver hangs takes up one connection and delays no other ev
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 from typing import NamedTuple
 
 from standardwebhooks import Webhook
@@ -21,7 +19,6 @@ from proxy.doubts.probes.endpoints import requested_pause_s
 from proxy.errors import NoResponse
 from proxy.messages import Fetch, OutboundRequest
 from proxy.store import Store
-from proxy.store.doubts import NEWEST
 from proxy.store.events import QueuedEvent
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import describe, log
@@ -40,25 +37,22 @@ _RESERVED_S = 2 * _TIMEOUT_S  # After this, another proxy may take an event over
 _STARTED_AT_ONCE, _MAX_CONNECTIONS = 64, 256
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _FAILING_PAUSE_S = 0.25, 0.5, 1.0
 
+# The members of an event's `data`, as docs/doubt.md lists them.
+_IN_EVERY_EVENT = ("key", "route", "attempt", "remembered")
+_ALSO_IN = {
+    "doubt.opened": ("reason",),
+    "doubt.settled": ("action", "status", "actor"),
+    "late_success": ("status", "reason"),
+}
+
 
 def retry_in_s(age_s: float) -> float:
     """Even after a timeout, tries are under a minute apart for an event's first ten minutes."""
     return min(max(age_s / 2, 1.0), 30.0) if age_s < 600 else min(age_s / 10, _MAX_RETRY_S)
 
 
-def request_for(event: QueuedEvent, url: str, secret: str) -> OutboundRequest:
-    data: dict[str, object] = {
-        "key": event.key,
-        "route": event.route,
-        "attempt": event.attempt,
-        "remembered": event.remembered,
-    }
-    if event.type == "doubt.settled":
-        data |= {"action": event.action, "status": event.status, "actor": event.actor}
-    elif event.type == "late_success":
-        data |= {"status": event.status, "reason": event.reason}
-    else:
-        data["reason"] = event.reason
+def _request_for(event: QueuedEvent, url: str, secret: str) -> OutboundRequest:
+    data = {name: getattr(event, name) for name in _IN_EVERY_EVENT + _ALSO_IN[event.type]}
     timestamp = event.at.isoformat(timespec="microseconds").replace("+00:00", "Z")
     body = json.dumps({"type": event.type, "timestamp": timestamp, "data": data})
     event_id, now = f"msg_{event.event.replace('-', '')}", datetime.now(UTC)
@@ -108,32 +102,25 @@ class Notifier:
             receiver.close()
 
     def jobs(self) -> list[Job]:
-        events = self._store.events
-        scans: list[tuple[str, Callable[[], Awaitable[int]], float]] = [
-            ("newest opened", partial(events.find_opened, NEWEST), _SCAN_EVERY_S),
-            ("all opened", events.find_opened, _FULL_SCAN_EVERY_S),
-            ("settled", events.find_settled, _SCAN_EVERY_S),
-        ]
         return [
-            *(Job(partial(self._scan, *each), _SCAN_EVERY_S) for each in scans),
-            Job(self._count_opened, _FULL_SCAN_EVERY_S),
+            Job(self._scan_all, _SCAN_EVERY_S),
+            Job(self._scan_recent, _SCAN_EVERY_S),
             Job(self._count_pending, _SCAN_EVERY_S),
             Job(self._deliver, _IDLE_PAUSE_S, for_each=lambda: self._secrets.keys()),
         ]
 
-    async def _scan(
-        self, name: str, scan: Callable[[], Awaitable[int]], every_s: float
-    ) -> float | None:
+    async def _scan_all(self) -> float:
+        """With no receivers it only counts the doubts that a dead proxy left. That has another
+        name, so that it takes no turn away from a proxy that would also announce them."""
+        name = "events: all opened" if self._secrets else "new doubts"
+        scan = self._store.events.find_opened
+        return (await self._store.doubts.run_scan(name, scan, _FULL_SCAN_EVERY_S)).wait_s
+
+    async def _scan_recent(self) -> float | None:
         if not self._secrets:
             return None
-        return (await self._store.doubts.run_scan(f"events: {name}", scan, every_s)).wait_s
-
-    async def _count_opened(self) -> float | None:
-        """Counts the doubts that a dead proxy left. With receivers, the other scans do that."""
-        if self._secrets:
-            return None
-        scan = self._store.events.find_opened
-        return (await self._store.doubts.run_scan("new doubts", scan, _FULL_SCAN_EVERY_S)).wait_s
+        scan = self._store.events.find_recent
+        return (await self._store.doubts.run_scan("events: recent", scan, _SCAN_EVERY_S)).wait_s
 
     async def _count_pending(self) -> float | None:
         """One proxy counts, and all that have the same receivers show its result."""
@@ -181,9 +168,9 @@ class Notifier:
 
     async def _send(self, event: QueuedEvent, url: str, secret: str) -> _Failure | None:
         try:
-            response = await self._fetch(request_for(event, url, secret))
+            response = await self._fetch(_request_for(event, url, secret))
         except NoResponse as error:
-            return _Failure(str(error) or "no answer")
+            return _Failure(str(error) or "no response")
         except Exception as error:
             return _Failure(describe(error))
         if 200 <= response.status < 300:

@@ -8,7 +8,6 @@ there are, one runs each scan, and the more rows it reads, the longer they all w
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
@@ -33,6 +32,9 @@ _MAX_PAUSE_S = 300.0  # The longest back-off of a probe.
 _SCAN_RESERVED_S = 5.0  # Arbitrary. If a proxy dies in a scan, another starts it after this.
 # A proxy that finds a scan taken asks less often, so the one that ran it tends to keep it.
 _STANDBY_S = 2.0
+# A busy event loop fires a timer up to a millisecond early. Without this margin, the proxy that ran
+# a scan would come back before it is due, and stand by while nobody runs it.
+_TIMER_MARGIN_S = 0.01
 _WALK_ROWS = 10_000  # Arbitrary. A page of this size is read well within a statement's timeout.
 
 
@@ -83,16 +85,13 @@ class Scan(NamedTuple):
     rows_read: int  # by the last run, on whichever proxy
 
 
-class _Note(NamedTuple):
-    id: bytes
-    attempt: str
-    result: str
-    again_in_s: float
+_Note = tuple[bytes, str, str, float]  # a record's id and attempt, a result, and the next wait
 
 
 class Doubts:
     def __init__(self, database: Nodes, vault: Vault) -> None:
         self._database, self._vault = database, vault
+        self._notes = Batchers(database, self._write_notes)
         self._shards, self._last_count = 1, 0
 
     async def count(self, timeout_s: float | None = None) -> tuple[int, float]:
@@ -118,7 +117,8 @@ class Doubts:
         if not is_ours:
             return Scan(_STANDBY_S, rows_read)
         rows_read = await scan()
-        return Scan(await self._finish_scan(name, rows_read, every_s), rows_read)
+        pause_s = await self._finish_scan(name, rows_read, every_s)
+        return Scan(pause_s + _TIMER_MARGIN_S, rows_read)
 
     async def find_due(
         self, limit: int, newest: int | None = None, upstream: str = ""
@@ -161,7 +161,7 @@ class Doubts:
         return [Doubt(**self._vault.open_row(row)) for row in rows]
 
     async def note_probe(self, doubt: Doubt, result: str, again_in_s: float) -> None:
-        await self._notes.of(doubt.id).submit(_Note(doubt.id, doubt.attempt, result, again_in_s))
+        await self._notes.of(doubt.id).submit((doubt.id, doubt.attempt, result, again_in_s))
 
     async def walk_paid(
         self, before: datetime | float, but: Collection[str], limit: int, status: int
@@ -221,10 +221,6 @@ class Doubts:
         columns = {field.name: row[field.name] for field in fields(Paid)}
         columns["remembered"] = self._vault.open_remembered(row["id"], row["remembered"])
         return Paid(**columns)
-
-    @cached_property
-    def _notes(self) -> Batchers[_Note, None]:
-        return Batchers(self._database, self._write_notes)
 
     async def _write_notes(self, notes: list[_Note]) -> list[None]:
         ids, attempts, results, waits_s = map(list, zip(*notes, strict=True))

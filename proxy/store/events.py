@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from hashlib import sha256
 
 from proxy.config import Settings
@@ -12,6 +11,7 @@ from proxy.store import statements
 from proxy.store.batcher import MAX_ROWS, Batchers
 from proxy.store.citus import Nodes
 from proxy.store.database import Unavailable
+from proxy.store.doubts import NEWEST
 from proxy.store.vault import Vault
 from proxy.telemetry import metrics
 
@@ -46,6 +46,7 @@ class Events:
     def __init__(self, database: Nodes, vault: Vault) -> None:
         self._database, self._vault = database, vault
         self._wanted: Mapping[str, Sequence[str]] = {}  # each receiver's types of event
+        self._announcements = Batchers(database, self.announce_all)
         self._compared_to = b""
 
     def address_events(self, settings: Settings) -> None:
@@ -87,6 +88,9 @@ class Events:
         await self._database.fetch_everywhere(*statement)
         return _ROWS_PER_LOOKUP * sum(each["examined"] for each in pages)
 
+    async def find_recent(self) -> int:
+        return await self.find_opened(NEWEST) + await self.find_settled()
+
     async def take_events(self, url: str, limit: int, reserve_s: float) -> list[QueuedEvent]:
         """The events that have been due longest. No other proxy gets them for `reserve_s`."""
         statement = SQL["due"](receiver=_receiver(url), limit=limit)
@@ -119,10 +123,6 @@ class Events:
     async def count_pending(self) -> int:
         statement = SQL["count_pending"](receivers=self.receivers)
         return sum(count for (count,) in await self._database.fetch_everywhere(*statement))
-
-    @cached_property
-    def _announcements(self) -> Batchers[bytes, None]:
-        return Batchers(self._database, self.announce_all)
 
     async def announce_all(self, ids: list[bytes]) -> list[None]:
         for (route,) in await self._database.fetch(*SQL["mark_counted"](ids=ids)):

@@ -72,6 +72,44 @@ async def test_one_proxy_runs_each_scan_and_no_two_get_the_same_batch(pooler):
             assert await fleet[0].doubts.take_batches(["a", "b"]) == {"b": [b"other"]}
 
 
+async def test_the_proxy_that_ran_a_scan_keeps_it_though_its_timer_fires_early(database_url):
+    async def scan():
+        return 0
+
+    async with Store(database_url) as store:
+        wait_s = (await store.doubts.run_scan("scan", scan, 60)).wait_s
+        # A busy event loop ends a sleep up to a millisecond early.
+        [[due_in_s]] = await sql(
+            database_url, "SELECT date_part('epoch', due_at - set_at) FROM idempotency_scans"
+        )
+        assert 60 <= due_in_s < wait_s - 0.001
+
+
+async def test_no_full_scan_runs_while_the_probes_server_is_down(start, backend, database_url):
+    proxy = await start()
+    await open_doubts(proxy, backend, database_url, 2000)
+    backend.on("/status", answer(404))
+    await proxy.reconfigure(defaults=PROBED)
+    await eventually(lambda: sql(database_url, "SELECT FROM idempotency_probe_queue LIMIT 1"))
+    backend.on("/status", answer(500))
+
+    async def full_scan_is_overdue():
+        """By the last run of the frequent scan, so that a slow proxy does not pass by chance."""
+        query = """
+            SELECT FROM idempotency_scans AS whole, idempotency_scans AS newest
+            WHERE whole.name LIKE 'probes: all%' AND newest.name LIKE 'probes: newest%'
+                AND newest.set_at > whole.due_at + '2 s'"""
+        return await sql(database_url, query)
+
+    await eventually(full_scan_is_overdue)
+    backend.on("/status", answer(200, {"id": 1}))
+
+    async def full_scan_has_run():
+        return not await full_scan_is_overdue()
+
+    await eventually(full_scan_has_run)
+
+
 async def test_a_large_backlog_is_counted_once_and_does_not_delay_a_new_doubt(
     start, backend, database_url
 ):
