@@ -8,9 +8,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from proxy.admin import access, api
-from proxy.admin.context import CONTEXT, Context
-from proxy.admin.inputs import OperatorError
+from proxy.admin import api
+from proxy.admin.access import API_IS_OFF, Access, error_response
+from proxy.admin.context import Context
 from proxy.store import Unavailable
 from proxy.telemetry import metrics
 
@@ -19,6 +19,7 @@ from proxy.telemetry import metrics
 _DATABASE_WAIT_S = 0.9
 _NO_WORKER = "no worker is running\n"
 
+CONTEXT = web.AppKey("context", Context)
 routes = web.RouteTableDef()
 
 
@@ -85,7 +86,7 @@ _CONSOLE_HEADERS = {
 @routes.get("/static/{name}")
 async def serve_file(request: web.Request) -> web.Response:
     if not request.app[CONTEXT].settings.admin.has_operators:
-        return access.error_response(OperatorError("not_found", access.API_IS_OFF))
+        return error_response("not_found", API_IS_OFF)
     file = _CONSOLE_FILES.get(request.match_info.get("name", "index.html"))
     if file is None or file.suffix not in _CONTENT_TYPES:
         raise web.HTTPNotFound
@@ -99,9 +100,9 @@ async def serve_file(request: web.Request) -> web.Response:
 
 def application(context: Context) -> web.Application:
     # The API is a sub-application, so that none of its routes can be reached without the guard.
+    access = Access(context)
     guarded = web.Application(middlewares=[access.guard])
-    guarded[CONTEXT] = context
-    guarded.cleanup_ctx.append(access.with_sign_on)
+    guarded.on_cleanup.append(access.close)
     guarded.add_routes(api.routes)
 
     app = web.Application()

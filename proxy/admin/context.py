@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from aiohttp import web
-
 from proxy.config import Settings
 from proxy.store import Store
 
@@ -52,6 +50,3 @@ class Context:
     def apply(self, settings: Settings) -> None:
         self.settings = settings
         self.store.apply(settings)
-
-
-CONTEXT = web.AppKey("context", Context)

@@ -49,13 +49,14 @@ class OperatorError(Exception):
 
     def __init__(self, code: str, detail: str, **members: Any) -> None:
         super().__init__(code, detail)
-        self.code, self.detail, self._members = code, detail, members
-        self.status, self.title = ERRORS[code]
+        self.code, self.detail, self.members = code, detail, members
 
-    def body(self) -> bytes:
-        category = "api_error" if self.status >= 500 else "invalid_request_error"
-        problem = problem_body(self.status, self.code, self.title, self.detail, category)
-        return json.dumps(json.loads(problem) | self._members).encode()
+
+def error_body(code: str, detail: str, **members: Any) -> bytes:
+    status, title = ERRORS[code]
+    category = "api_error" if status >= 500 else "invalid_request_error"
+    problem = problem_body(status, code, title, detail, category)
+    return json.dumps(json.loads(problem) | members).encode()
 
 
 # The sizes of a page and of a bulk request. They are arbitrary, but documented.

@@ -54,7 +54,8 @@ def reads_settings(*names: str) -> Callable[[Command], Command]:
 
         # Typer reads a command's options from its signature.
         _source, *own = signature(command).parameters.values()
-        vars(with_source)["__signature__"] = Signature(own + shared)
+        own = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own]
+        vars(with_source)["__signature__"] = Signature(shared + own)
         return with_source
 
     return decorate

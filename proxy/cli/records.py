@@ -100,8 +100,10 @@ def _command(job: Callable[..., Awaitable[None]]) -> None:
         except OperatorError as error:
             if error.code == "database_unavailable":
                 raise SetupError(error.detail) from None
-            as_json = flags["as_json"]
-            typer.echo(error.body() if as_json else printable(error.detail), err=not as_json)
+            if flags["as_json"]:
+                typer.echo(inputs.error_body(error.code, error.detail, **error.members))
+            else:
+                typer.echo(printable(error.detail), err=True)
             raise typer.Exit(2 if error.code == "invalid" else 1) from None
 
 

@@ -181,6 +181,15 @@ async def test_a_bad_query_names_its_field(desk):
     assert (await desk.api("GET", f"/api/audit?cursor={cursor}")).status == 400
 
 
+async def test_a_cursor_with_any_one_character_wrong_is_refused(desk):
+    await crowd.fill(desk.database_url, 20, one_in_doubt_of=2)
+    for listing in ("records", "audit"):
+        cursor = (await desk.get(listing, limit=1))["next"]
+        for at, character in enumerate(cursor):
+            mistyped = cursor[:at] + ("-" if character != "-" else "A") + cursor[at + 1 :]
+            assert (await desk.call("GET", f"/api/{listing}?cursor={mistyped}")).status == 400
+
+
 async def test_records_are_found_by_value_attempt_and_time(desk, monkeypatch):
     odd = 'é:"\\ %_'
     await desk.put(
