@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from proxy.admin.context import Context
 from proxy.config import ConfigError, Settings, load
-from proxy.config.document import MAX_FILE_BYTES
 from proxy.config.loader import Flags
 from proxy.errors import SetupError
+from proxy.fields.scalars import MAX_FILE_BYTES
 from proxy.rules.route_tables import RouteTable
 from proxy.store import Unavailable
 from proxy.store.address import DatabaseAddress

@@ -1,13 +1,13 @@
 """Errors and warnings that no single field shows: they lie between fields, or between routes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from proxy.config.errors import Diagnostic
 from proxy.config.layers import FALLBACK_NAME, LayeredRule, RuleSet
 from proxy.fields.scalars import Text, did_you_mean, one_of
-from proxy.rules.probe import ITEM
+from proxy.rules.probe import ITEM, Probe
 from proxy.rules.routing import PatternIndex
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import WHOLE_PATH, Selector
@@ -15,17 +15,6 @@ from proxy.rules.values import BUILT_IN_PLACEHOLDERS
 from proxy.templates import names_in
 
 _UUID_LENGTH = 36
-
-# For each kind of selector that needs a section: its name, the reason, and an example of it.
-_NEEDED_SECTIONS = {
-    "auth": ("authorize", "an auth: selector reads the answer of authorize", "{path: /whoami}"),
-    "auth_body": (
-        "authorize",
-        "an auth_body: selector reads the answer of authorize",
-        "{path: /whoami}",
-    ),
-    "jwt": ("jwt", "a jwt: selector reads the token that is verified by jwt", "{jwks_url: URL}"),
-}
 
 # Strings, quoted names and comments. Braces in these are SQL's own, as in '{a,b}'.
 _SQL_TEXT = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
@@ -37,72 +26,62 @@ Conflict = tuple[str, str, str]
 def errors_in(rule_set: RuleSet) -> Iterator[Diagnostic]:
     if rule_set.guards_unmatched:
         yield from _conflicts_with_unmatched(rule_set)
-    for stack, rule in _in_use(rule_set):
-        for name, relies_on, message in _conflicts(stack, rule):
-            if all(map(stack.is_valid, (name, relies_on))):
+    in_use = [stack for stack in rule_set.layered_rules if stack.rule.mode != "off"]
+    for stack in in_use:
+        for name, relies_on, message in _conflicts(stack):
+            if stack.is_valid(name) and stack.is_valid(relies_on):
                 yield _error_in(stack, name, message)
-    yield from _hidden_lookups(rule_set)
+    yield from _hidden_lookups(in_use)
 
 
 def warnings_about(rule_set: RuleSet) -> Iterator[Diagnostic]:
-    layered_rules = rule_set.layered_rules
-    for index, earlier in _hidden(rule_set.rules):
-        if layered_rules[index].is_exemption:
+    yield from _hidden_routes(rule_set.layered_rules)
+    for stack in rule_set.layered_rules:
+        if (rule := stack.rule).mode == "off":
             continue
-        places = " and ".join(str(layered_rules[each].route.place()) for each in earlier)
-        yield layered_rules[index].route.diagnostic(
-            f"this route is never used: it is hidden by an earlier one, at {places}", "path"
-        )
-    for stack, rule in _in_use(rule_set):
         ignores_in_body = any(not each.startswith("query:") for each in rule.ignore)
         if ignores_in_body and rule.compare == "bytes":
-            layer = stack.origin("ignore") or stack.route
-            yield layer.diagnostic("has no effect with compare: bytes", "ignore")
+            yield stack.diagnostic("has no effect with compare: bytes", "ignore")
         keeps_some = any(each.then != "free" for each in rule.outcomes)
         kept = rule.store_statuses | rule.doubt_statuses
         if not keeps_some and kept.isdisjoint(range(200, 400)):
-            layer = stack.origin("store_statuses") or stack.route
             message = "no success is stored, so its retry is forwarded again; add 2xx"
-            yield layer.diagnostic(message, "store_statuses")
-
-
-def _in_use(rule_set: RuleSet) -> Iterator[tuple[LayeredRule, Rule]]:
-    return (
-        pair
-        for pair in zip(rule_set.layered_rules, rule_set.rules, strict=True)
-        if pair[1].mode != "off"
-    )
+            yield stack.diagnostic(message, "store_statuses")
 
 
 def _error_in(stack: LayeredRule, name: str, message: str) -> Diagnostic:
     """Points to the line that sets the field. If that is a default, it names the route too."""
-    layer = stack.origin(name) or stack.route
     expected, semicolon, hint = message.partition("; ")
     if stack.is_fallback:
         expected += " (for requests that match no route)"
         semicolon, hint = "; ", f"{hint}{' to defaults, or ' if hint else ''}set unmatched: pass"
-    elif layer is not stack.route:
+    elif stack.origin(name) not in (None, stack.route):
         expected += f" (for the route at {stack.route.place()})"
-    return layer.diagnostic(f"{expected}{semicolon}{hint}", name)
+    return stack.diagnostic(f"{expected}{semicolon}{hint}", name)
 
 
-def _conflicts(stack: LayeredRule, rule: Rule) -> Iterator[Conflict]:
+def _conflicts(stack: LayeredRule) -> Iterator[Conflict]:
+    rule = stack.rule
     in_path = [f"path:{name}" for name, _ in rule.path.names]
-    for name, selector in _selectors(dict(stack.rule)):
+    for name, selector in _selectors(dict(rule)):
         if _reads_a_path_name(selector) and str(selector) not in in_path and not rule.is_fallback:
             hint = f"; did you mean {one_of(in_path)}?" if in_path else ", which has none"
             yield name, "path", f"expected path: to name a {{name}} in the route's path{hint}"
-        if selector.source in _NEEDED_SECTIONS:
-            section, reads, example = _NEEDED_SECTIONS[selector.source]
-            if getattr(stack.rule, section) is None:
-                yield name, section, f"{reads}, which is not set; add {section}: {example}"
+        if selector.source == "jwt" and rule.jwt is None:
+            reads = "a jwt: selector reads the token that is verified by jwt"
+            yield name, "jwt", f"{reads}, which is not set; add jwt: {{jwks_url: URL}}"
+        if selector.source in ("auth", "auth_body") and rule.authorize is None:
+            reads = f"an {selector.source}: selector reads the response of authorize"
+            yield name, "authorize", f"{reads}, which is not set; add authorize: {{path: /whoami}}"
     stored = {"key": rule.key_scheme.key, "remember": tuple(rule.remember.values())}
     for name, selectors in stored.items():
         if rule.jwt and rule.jwt.source in selectors:
             yield name, "jwt", "expected nothing that holds the token, since it is stored and shown"
 
-    for message in _placeholder_errors(stack, rule):
-        yield "probe", "remember", message
+    if rule.probe and stack.is_valid("probe"):
+        written = (stack.origin("probe") or stack.route).written["probe"]
+        for message in _placeholder_errors(rule.probe, written, rule.remember):
+            yield "probe", "remember", message
     if rule.scope_required is True and not rule.key_scheme.scope:
         yield "scope_required", "scope", "expected a scope, or every request would be refused"
     if rule.key_scheme.format != "any" and rule.max_key_length < _UUID_LENGTH:
@@ -116,13 +95,10 @@ def _conflicts(stack: LayeredRule, rule: Rule) -> Iterator[Conflict]:
                 yield "lookup", "scope", f"could find no record, since {reads}"
 
 
-def _placeholder_errors(stack: LayeredRule, rule: Rule) -> list[str]:
+def _placeholder_errors(probe: Probe, written: Any, remembered: Iterable[str]) -> list[str]:
     """A probe that asks about the wrong payment can free a paid key, so a typo is an error."""
-    if (probe := rule.probe) is None or not stack.is_valid("probe"):
-        return []
-    known = (*BUILT_IN_PLACEHOLDERS, *rule.remember)
+    known = (*BUILT_IN_PLACEHOLDERS, *remembered)
     choices = [f"{{{each}}}" for each in known]
-    written = (stack.origin("probe") or stack.route).written["probe"]
     sql = _SQL_TEXT.sub(" ", probe.sql or "")
     templates = {"path": probe.path, "body": probe.body, "sql": sql, "headers": probe.headers}
     errors = []
@@ -143,7 +119,7 @@ def _placeholder_errors(stack: LayeredRule, rule: Rule) -> list[str]:
     if not errors and set(names_in(templates)).isdisjoint(known):
         errors.append(
             "expected {key}, {attempt} or a remembered {name} in its path, headers, body or sql, "
-            "or one answer would settle every payment"
+            "or one response would settle every payment"
         )
     errors += [
         f"its answer has {{{name}}}, but expected {one_of(['{item.NAME}', *choices])}"
@@ -186,13 +162,13 @@ def _conflicts_with_unmatched(rule_set: RuleSet) -> Iterator[Diagnostic]:
             yield stack.route.diagnostic(message, "name")
 
 
-def _hidden_lookups(rule_set: RuleSet) -> Iterator[Diagnostic]:
+def _hidden_lookups(in_use: list[LayeredRule]) -> Iterator[Diagnostic]:
     """Only the first route with a lookup path serves it, and might not find the others' records."""
-    first: dict[str, tuple[LayeredRule, Rule]] = {}
-    for stack, rule in _in_use(rule_set):
-        if rule.lookup and rule.mode == "enforce":
-            earlier, its_rule = first.setdefault(rule.lookup.shape, (stack, rule))
-            if _ways_to_find(its_rule) != _ways_to_find(rule):
+    first: dict[str, LayeredRule] = {}
+    for stack in in_use:
+        if stack.rule.lookup and stack.rule.mode == "enforce":
+            earlier = first.setdefault(stack.rule.lookup.shape, stack)
+            if _ways_to_find(earlier.rule) != _ways_to_find(stack.rule):
                 place = earlier.route.place()
                 message = f"the route at {place} has this lookup, and finds records in another way"
                 yield stack.route.diagnostic(f"{message}; give each a path of its own", "lookup")
@@ -205,15 +181,17 @@ def _ways_to_find(rule: Rule) -> set[object]:
     }
 
 
-def _hidden(rules: Sequence[Rule]) -> Iterator[tuple[int, list[int]]]:
-    """The index of each rule that earlier rules hide for all its methods, with their indexes."""
-    earlier = PatternIndex()
-    for index, rule in enumerate(rules):
-        hidden_by: dict[str, int] = {}
+def _hidden_routes(layered_rules: list[LayeredRule]) -> Iterator[Diagnostic]:
+    """A route is hidden if, for each of its methods, an earlier one matches all its paths."""
+    earlier = PatternIndex[Rule]()
+    for stack in layered_rules:
+        rule, uncovered, places = stack.rule, stack.rule.methods, []
         for other in earlier.candidates(rule.path.literals):
-            if rules[other].path.covers(rule.path):
-                hidden_by = dict.fromkeys(rule.methods & rules[other].methods, other) | hidden_by
-        if len(hidden_by) == len(rule.methods):
-            yield index, sorted(set(hidden_by.values()))
-        else:
-            earlier.add(index, rule.path)
+            if other.methods & uncovered and other.path.covers(rule.path):
+                uncovered -= other.methods
+                places.append(other.place)
+        if uncovered:
+            earlier.add(rule.path, rule)
+        elif not stack.is_exemption:
+            hidden = f"it is hidden by an earlier one, at {' and '.join(places)}"
+            yield stack.route.diagnostic(f"this route is never used: {hidden}", "path")

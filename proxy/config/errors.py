@@ -46,7 +46,7 @@ class ConfigError(SetupError):
 
     def __str__(self) -> str:
         count = len(self.diagnostics)
-        lines = [f"The configuration has {count} fault{'s' if count > 1 else ''}:"]
+        lines = [f"The configuration has {count} error{'s' if count > 1 else ''}:"]
         lines += [f"  {each}" for each in self.diagnostics[:MAX_ERRORS_SHOWN]]
         if count > MAX_ERRORS_SHOWN:
             lines.append(f"  and {count - MAX_ERRORS_SHOWN} more")

@@ -9,23 +9,24 @@ last the rule for requests that match no route.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
 
 from proxy.config.document import Document
 from proxy.config.errors import Diagnostic, Location, Place
-from proxy.config.files import PRESET_FILES, PresetFile, validate
+from proxy.config.files import PRESET_FILES, validate
 from proxy.rules.rule import RouteFields, Rule, RuleFields, fallback_keys
 from proxy.rules.selectors import ANY_KEY_HEADER
 
 FALLBACK_NAME = "unmatched"
 
+_ANY_PATH = {"path": "/**"}
 _WRITES = ["POST", "PATCH", "PUT", "DELETE"]
 _WRITES_WITH_A_KEY = {"methods": _WRITES, "required": False}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RuleLayer:
     """The rule fields that stand together in one route, or under one `defaults`."""
 
@@ -35,9 +36,22 @@ class RuleLayer:
     values: dict[str, Any]  # The fields of `written` that are valid, parsed.
 
     @classmethod
+    def read(cls, document: Document, location: Location, written: Any) -> Self:
+        """Invalid fields are left out, so that the others' conflicts are found in the same run."""
+        model = RuleFields if location == ("defaults",) else RouteFields
+        fields = validate(model, written, document, location)
+        written = written if isinstance(written, dict) else {}
+        valid = {
+            name: written[name] for name in written if (*location, name) not in document.invalid
+        }
+        fields = fields or RouteFields.model_validate(_ANY_PATH | valid, context=document.context)
+        return cls(document, location, written, {name: getattr(fields, name) for name in valid})
+
+    @classmethod
     def implied(cls, source: str, written: dict[str, Any]) -> Self:
         """A layer that stands in no file. `check` shows `source` as its origin."""
-        fields = RouteFields.model_validate({"path": "/"} | written)
+        written = _ANY_PATH | written
+        fields = RouteFields.model_validate(written)
         values = {name: getattr(fields, name) for name in written}
         return cls(Document(None, source), (), written, values)
 
@@ -49,37 +63,21 @@ class RuleLayer:
 
 
 def _layers_of(document: Document) -> tuple[RuleLayer, list[RuleLayer]]:
-    """A validated document's defaults and routes.
-
-    Invalid fields are left out, so that conflicts between the others are reported in the same run.
-    """
-    # A rule field's location is ("defaults", name) or ("routes", index, name).
-    invalid = {
-        location[:length] for location in document.invalid | document.unfilled for length in (2, 3)
-    }
-
-    def layer(model: type[RuleFields], location: Location, written: Any) -> RuleLayer:
-        written = written if isinstance(written, dict) else {}
-        valid = {name: each for name, each in written.items() if (*location, name) not in invalid}
-        if not valid or (model is RouteFields and "path" not in valid):
-            return RuleLayer(document, location, written, {})
-        fields = model.model_validate(valid, context=document.context)
-        return RuleLayer(
-            document, location, written, {name: getattr(fields, name) for name in valid}
-        )
-
-    written = document.data.get("routes")
-    if isinstance(written, list):
-        routes = [layer(RouteFields, ("routes", n), each) for n, each in enumerate(written)]
-    else:
-        routes = [] if written is None else [layer(RouteFields, ("routes",), written)]
-    return layer(RuleFields, ("defaults",), document.data.get("defaults")), routes
+    """A document's defaults and routes. A single route may be written without a list."""
+    defaults = RuleLayer(document, ("defaults",), {}, {})
+    if "defaults" in document.data:
+        defaults = RuleLayer.read(document, ("defaults",), document.data["defaults"])
+    routes = document.data.get("routes")
+    if isinstance(routes, list):
+        return defaults, [
+            RuleLayer.read(document, ("routes", n), each) for n, each in enumerate(routes)
+        ]
+    return defaults, [] if routes is None else [RuleLayer.read(document, ("routes",), routes)]
 
 
 @cache
 def _built_in_defaults() -> dict[str, Any]:
-    fields = RouteFields.model_validate({"path": "/"})
-    return {name: getattr(fields, name) for name in RuleFields.model_fields}
+    return dict(RouteFields.model_validate(_ANY_PATH))
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,10 @@ class LayeredRule:
         layer = self.origin(name)
         return layer is None or name in layer.values
 
+    def diagnostic(self, message: str, name: str) -> Diagnostic:
+        """Points to the line that sets the field, or else to the route."""
+        return (self.origin(name) or self.route).diagnostic(message, name)
+
     @cached_property
     def rule(self) -> Rule:
         """The route's `path` must be valid. Another invalid field takes the next layer's value."""
@@ -120,7 +122,7 @@ class LayeredRule:
             and source.document.path in PRESET_FILES.values()
         ):
             values["outcomes"] = tuple(each for each in values["outcomes"] if each.then != "free")
-        values["name"] = values.get("name") or values["path"].text
+        values["name"] = values["name"] or values["path"].text
         # Nobody has said what such a request's key is called. But where requests are not compared,
         # as with webhooks, a key that was meant for something else could get a stranger's response.
         if self.is_catch_all and fallback_keys(values["key"]) and values["compare"] != "none":
@@ -135,38 +137,31 @@ class RuleSet:
     def __init__(self, document: Document) -> None:
         self.defaults, routes = _layers_of(document)
         self._all_defaults = [self.defaults]
-        self.preset_errors: list[Diagnostic] = []
         if path := PRESET_FILES.get(_choice(document, "preset")):
             preset = Document(path)
-            validate(PresetFile, preset)
             preset_defaults, preset_routes = _layers_of(preset)
             self._all_defaults.append(preset_defaults)
             routes += preset_routes
-            self.preset_errors = preset.errors
+            document.errors += preset.errors
 
-        if routes or ("preset",) in document.invalid:
-            self.layered_rules = [
-                self._with_defaults(each) for each in routes if "path" in each.values
-            ]
-        else:
-            self.layered_rules = [self._for_no_routes()]
+        self.layered_rules = [self._layered(each) for each in routes if "path" in each.values]
+        if not routes and ("preset",) not in document.invalid:
+            self._add_rule_for_no_routes()
         self.guards_unmatched = _choice(document, "unmatched") in ("", "guard")
         if self.guards_unmatched:
-            self.layered_rules += self._for_unmatched()
-        self.rules = tuple(stack.rule for stack in self.layered_rules)
+            self._add_unmatched()
 
-    def _with_defaults(self, route: RuleLayer) -> LayeredRule:
-        return LayeredRule((route, *self._all_defaults))
+    def _layered(self, *own_layers: RuleLayer, **flags: bool) -> LayeredRule:
+        return LayeredRule((*own_layers, *self._all_defaults), **flags)
 
-    def _for_no_routes(self) -> LayeredRule:
+    def _add_rule_for_no_routes(self) -> None:
         source = "the rule for no routes"
-        route, fields = RuleLayer.implied(source, {"path": "/**"}), _WRITES_WITH_A_KEY
+        inherited, fields = self._layered(RuleLayer.implied(source, {})), _WRITES_WITH_A_KEY
         # A PUT or DELETE with no key must still pass, so those are left to `unmatched`.
-        stack = self._with_defaults(route)
-        if stack.origin("required") and stack.rule.required:
+        if inherited.origin("required") and inherited.rule.required:
             fields = fields | {"methods": ["POST", "PATCH"]}
-        layers = (route, *self._all_defaults, RuleLayer.implied(source, fields))
-        return LayeredRule(layers, is_catch_all=True)
+        layers = (*inherited.layers, RuleLayer.implied(source, fields))
+        self.layered_rules.append(LayeredRule(layers, is_catch_all=True))
 
     def _exemptions(self) -> Iterator[LayeredRule]:
         """Each route that is off and lists no methods, again for the other methods that write.
@@ -174,34 +169,25 @@ class RuleSet:
         They come after all the routes, so that they take requests only from `unmatched`.
         """
         for stack in self.layered_rules:
-            route, others = (
-                stack.route,
-                [each for each in _WRITES if each not in stack.rule.methods],
-            )
-            if stack.rule.mode == "off" and "methods" not in route.written and others:
-                written = route.written | {"methods": others}
-                values = route.values | {"methods": frozenset(others)}
-                layers = (replace(route, written=written, values=values), *self._all_defaults)
-                yield LayeredRule(layers, is_exemption=True)
+            others = [each for each in _WRITES if each not in stack.rule.methods]
+            if stack.rule.mode == "off" and "methods" not in stack.route.written and others:
+                methods = RuleLayer.implied("mode: off", {"methods": others})
+                yield self._layered(stack.route, methods, is_exemption=True)
 
-    def _for_unmatched(self) -> list[LayeredRule]:
-        """Empty if the routes match every write, or if this rule could guard nothing."""
+    def _add_unmatched(self) -> None:
+        """Adds nothing if the routes match every write, or if this rule could guard nothing."""
         exemptions = list(self._exemptions())
         rules = [each.rule for each in (*self.layered_rules, *exemptions)]
         covered = {method for each in rules if each.path.shape == "/**" for method in each.methods}
-        if covered.issuperset(_WRITES):
-            return []
-        route = {"name": FALLBACK_NAME, "path": "/**", "format": "any", "probe": None}
-        fields = route | _WRITES_WITH_A_KEY
+        fields = {"name": FALLBACK_NAME, "format": "any", "probe": None} | _WRITES_WITH_A_KEY
         if {each.mode for each in rules} - {"off"} == {"shadow"}:  # A trial enforces nothing.
             fields |= {"mode": "shadow"}
-        inherited = self._with_defaults(RuleLayer.implied("", fields)).rule
+        inherited = self._layered(RuleLayer.implied("", fields)).rule
         keys = [str(each) for each in fallback_keys(inherited.key)]
-        if not keys or inherited.mode == "off":
-            return []
-        layer = RuleLayer.implied("unmatched: guard", fields | {"key": keys})
-        layers = (layer, *self._all_defaults)
-        return [*exemptions, LayeredRule(layers, is_fallback=True, is_catch_all=True)]
+        if keys and inherited.mode != "off" and not covered.issuperset(_WRITES):
+            layer = RuleLayer.implied("unmatched: guard", fields | {"key": keys})
+            unmatched = self._layered(layer, is_fallback=True, is_catch_all=True)
+            self.layered_rules += [*exemptions, unmatched]
 
 
 def _choice(document: Document, name: str) -> str:

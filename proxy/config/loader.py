@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple
 
 from proxy.config.conflicts import errors_in, warnings_about
-from proxy.config.document import Document
+from proxy.config.document import Document, is_for_anchors
 from proxy.config.errors import Diagnostic
-from proxy.config.files import ConfigFile, validate
+from proxy.config.files import TopLevel, validate
 from proxy.config.layers import LayeredRule, RuleSet
 from proxy.config.settings import Service, Settings
 
@@ -28,7 +27,6 @@ FLAGS = {
     "workers": ("workers",),
 }
 
-_NO_FLAGS: Flags = MappingProxyType({})
 _NO_UPSTREAM = "https://upstream.invalid"  # This name never resolves (RFC 6761).
 
 
@@ -37,26 +35,26 @@ class SettingsWithOrigins(NamedTuple):
     layered_rules: list[LayeredRule]  # Where each of `settings.rules` came from.
 
 
-def load(path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True) -> Settings:
+def load(path: Path | None, flags: Flags | None = None, *, needs_upstream: bool = True) -> Settings:
     """Raises ConfigError. A command that never calls the backend passes `needs_upstream=False`."""
     return load_with_origins(path, flags, needs_upstream=needs_upstream).settings
 
 
 def load_with_origins(
-    path: Path | None, flags: Flags = _NO_FLAGS, *, needs_upstream: bool = True
+    path: Path | None, flags: Flags | None = None, *, needs_upstream: bool = True
 ) -> SettingsWithOrigins:
     """As `load`, but it also tells which line set each field of each rule."""
     document = Document(path)
-    for name in [name for name in document.data if name.startswith("x-")]:
-        document.drop(name)  # As in Docker Compose, these fields only hold YAML anchors.
-    _apply_flags(document, flags)
+    _apply_flags(document, flags or {})
     upstream = document.data.get("upstream") or {}
     if not needs_upstream and isinstance(upstream, dict) and "url" not in upstream:
         document.override(FLAGS["upstream"], _NO_UPSTREAM, "")
 
-    file = validate(ConfigFile, document)
+    names = [name for name in document.data if name not in ("defaults", "routes")]
+    top_level = {name: document.data[name] for name in names if not is_for_anchors(name)}
+    file = validate(TopLevel, top_level, document)
     rule_set = RuleSet(document)
-    errors = [*document.errors, *rule_set.preset_errors, *errors_in(rule_set)]
+    errors = [*document.errors, *errors_in(rule_set)]
     if file and file.listen.port and file.listen == file.admin.listen:
         field = ("listen",) if "listen" in document.data else ("admin", "listen")
         errors.append(document.diagnostic(field, "expected listen and admin.listen to differ"))
@@ -66,7 +64,7 @@ def load_with_origins(
     warnings = dict.fromkeys(map(str, (*_warn_of_loop(document, file), *warnings_about(rule_set))))
     service = {name: getattr(file, name) for name in Service.model_fields}
     settings = Settings.model_construct(
-        rules=rule_set.rules,
+        rules=tuple(each.rule for each in rule_set.layered_rules),
         warnings=tuple(warnings),
         files=tuple(dict.fromkeys(document.files)),
         **service,
@@ -90,7 +88,7 @@ def _apply_flags(document: Document, flags: Flags) -> None:
         document.override(location, text, source)
 
 
-def _warn_of_loop(document: Document, file: ConfigFile) -> Iterator[Diagnostic]:
+def _warn_of_loop(document: Document, file: TopLevel) -> Iterator[Diagnostic]:
     own = {f"{host}:{file.listen.port}" for host in ("localhost", "127.0.0.1", "[::1]")}
     is_local = str(file.listen) in own or file.listen.host in ("0.0.0.0", "::")
     authority = file.upstream.url.partition("://")[2].partition("/")[0]

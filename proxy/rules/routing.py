@@ -26,6 +26,7 @@ class Routable(Protocol):
     def is_fallback(self) -> bool: ...
 
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Routable)
 
 
@@ -35,33 +36,34 @@ class Match(Generic[R]):
     path_values: Mapping[str, str]
 
 
-class PatternIndex:
-    """Numbered patterns, filed by their plain segments, so that a path meets only a few."""
+class PatternIndex(Generic[T]):
+    """Items filed by the plain segments of their patterns, so that a path meets only a few."""
 
     def __init__(self) -> None:
+        self._items: list[T] = []
         self._filed: dict[tuple[int, ...], dict[tuple[str | None, ...], list[int]]] = {}
 
-    def add(self, number: int, pattern: PathPattern) -> None:
+    def add(self, pattern: PathPattern, item: T) -> None:
         positions = tuple(at for at, each in enumerate(pattern.literals) if each is not None)
-        segments = tuple(pattern.literals[at] for at in positions)
-        self._filed.setdefault(positions, {}).setdefault(segments, []).append(number)
+        segments = tuple(each for each in pattern.literals if each is not None)
+        self._filed.setdefault(positions, {}).setdefault(segments, []).append(len(self._items))
+        self._items.append(item)
 
-    def candidates(self, folded: Sequence[str | None]) -> list[int]:
-        """In order, the numbers of those whose plain segments these have."""
+    def candidates(self, folded: Sequence[str | None]) -> list[T]:
+        """Those whose plain segments these have, in the order in which they were added."""
         found: list[int] = []
         for positions, by_segments in self._filed.items():
             if not positions or positions[-1] < len(folded):
                 found += by_segments.get(tuple([folded[at] for at in positions]), ())
-        return sorted(found)
+        return [self._items[number] for number in sorted(found)]
 
 
 class Router(Generic[R]):
     def __init__(self, rules: Sequence[R]) -> None:
-        self._rules = rules
-        self._by_method: dict[str, PatternIndex] = {}
-        for number, rule in enumerate(rules):
+        self._by_method: dict[str, PatternIndex[R]] = {}
+        for rule in rules:
             for method in rule.methods:
-                self._by_method.setdefault(method, PatternIndex()).add(number, rule.path)
+                self._by_method.setdefault(method, PatternIndex()).add(rule.path, rule)
         self.match = lru_cache(CACHED_PATHS)(self._match)
 
     def _match(self, method: str, path: str) -> Match[R] | None:
@@ -71,8 +73,9 @@ class Router(Generic[R]):
         best: Match[R] | None = None
         for nth, segments in enumerate(readings(path)):
             folded = [segment.casefold() for segment in segments]
-            candidates = (self._rules[number] for number in index.candidates(folded))
-            rule = next((each for each in candidates if each.path.matches(folded)), None)
+            rule = next(
+                (each for each in index.candidates(folded) if each.path.matches(folded)), None
+            )
             # An unusual reading must not take a request from an `off` or `shadow` route and give
             # it to `unmatched`.
             if rule is None or (nth and rule.is_fallback):
@@ -94,9 +97,9 @@ def match_lookup(rules: tuple[Rule, ...], path: str) -> Match[Rule] | None:
     # No backend reads this path, so a `;` in it is a part of the key.
     segments = readings(path.replace(";", "%3B"))[0]
     folded = [segment.casefold() for segment in segments]
-    for number in _lookups(rules).candidates(folded):
-        if (lookup := rules[number].lookup) and lookup.matches(folded):
-            return Match(rules[number], lookup.values(segments))
+    for rule in _lookups(rules).candidates(folded):
+        if rule.lookup and rule.lookup.matches(folded):
+            return Match(rule, rule.lookup.values(segments))
     return None
 
 
@@ -106,11 +109,11 @@ def _router(rules: tuple[Rule, ...]) -> Router[Rule]:
 
 
 @lru_cache(maxsize=4)
-def _lookups(rules: tuple[Rule, ...]) -> PatternIndex:
-    index = PatternIndex()
-    for number, rule in enumerate(rules):
-        if rule.lookup is not None and rule.mode == "enforce":
-            index.add(number, rule.lookup)
+def _lookups(rules: tuple[Rule, ...]) -> PatternIndex[Rule]:
+    index = PatternIndex[Rule]()
+    for rule in rules:
+        if rule.lookup and rule.mode == "enforce":
+            index.add(rule.lookup, rule)
     return index
 
 
