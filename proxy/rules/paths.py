@@ -8,8 +8,9 @@ backend might split a path that has odd characters.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Self
 from urllib.parse import quote, unquote
 
 from proxy.templates import PLACEHOLDER
@@ -56,37 +57,11 @@ def _resolve_dots(segments: list[str]) -> list[str]:
     return [segment for segment in resolved if segment]
 
 
-class _MixedSegment(NamedTuple):
-    """A segment such as `{id}:capture`. Each name stands for one character or more."""
+# One segment of a pattern, as the case-folded texts around its names. So `refunds` is ("refunds",),
+# and `{id}:capture` is ("", ":capture"). Each name stands for one character or more.
+_Segment = tuple[str, ...]
 
-    texts: tuple[str, ...]  # Case-folded: before the first name, between names, after the last.
-
-    def gaps(self, folded: str) -> list[tuple[int, int]] | None:
-        """Where the names are, each but the last as short as can be. None if it does not match."""
-        first, *between, last = self.texts
-        if not (folded.startswith(first) and folded.endswith(last)):
-            return None
-        start, end, gaps = len(first), len(folded) - len(last), []
-        for text in between:
-            if (at := folded.find(text, start + 1, end)) < 0:
-                return None
-            gaps.append((start, at))
-            start = at + len(text)
-        return [*gaps, (start, end)] if start < end else None
-
-    def values(self, segment: str) -> list[str]:
-        # Folding can lengthen a text: ß becomes ss.
-        unfolded = [at for at, each in enumerate(segment) for _ in each.casefold()] + [len(segment)]
-        gaps = self.gaps(segment.casefold()) or ()
-        return [segment[unfolded[start] : unfolded[end]] for start, end in gaps]
-
-    def overlaps(self, other: "_MixedSegment") -> bool:
-        starts = sorted((self.texts[0], other.texts[0]), key=len)
-        ends = sorted((self.texts[-1], other.texts[-1]), key=len)
-        return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])
-
-
-_ANY_SEGMENT = _MixedSegment(("", ""))
+_ANY_SEGMENT = ("", "")
 _ANY_TEXT = "A"  # No case-folded text has a capital, so only a name can match this.
 _UNUSUAL_SEGMENT, _UNUSUAL_DEPTH = "~any~", 12  # Arbitrary, and unlikely to be in any route.
 
@@ -94,10 +69,9 @@ _UNUSUAL_SEGMENT, _UNUSUAL_DEPTH = "~any~", 12  # Arbitrary, and unlikely to be 
 @dataclass(frozen=True, slots=True)
 class PathPattern:
     text: str
-    literals: tuple[str | None, ...]  # Case-folded. None where there is a name or `*`.
+    segments: tuple[_Segment, ...]  # Those before a final `**`.
     names: tuple[tuple[str, int], ...]  # Each `{name}` with its segment's position.
     open_ended: bool  # It ends in `**`.
-    mixed: tuple[tuple[int, _MixedSegment], ...] = ()  # With their positions.
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -114,41 +88,26 @@ class PathPattern:
                 if name in names:
                     raise ValueError(f"expected each name once, but {{{name}}} is repeated")
                 names[name] = position
-        texts = (PLACEHOLDER.sub("*", segment).split("*") for segment in segments)
-        return cls._of(text, texts, tuple(names.items()), open_ended)
+        folded = tuple(_folded(PLACEHOLDER.sub("*", each)) for each in segments)
+        return cls(text, folded, tuple(names.items()), open_ended)
 
     @classmethod
     def from_stored(cls, stored_shape: str, places: Iterable[tuple[str, str]] = ()) -> Self:
         """Undoes `stored_shape`. That drops names, so `places` has each one's `place_of`."""
         segments, open_ended = _segments(stored_shape)
-        texts = [each.split("*") for each in segments]
-        names = {(at, nth): "" for at, each in enumerate(texts) for nth in range(len(each) - 1)}
+        folded = tuple(map(_folded, segments))
+        names = {(at, nth): "" for at, each in enumerate(folded) for nth in range(len(each) - 1)}
         for name, place in places:
             at, _, nth = place.partition(":")[0].partition(".")
             if at.isdecimal():  # `unmatched` can have a selector that reads nothing.
                 names[int(at), int(nth or 0)] = name
         pairs = tuple((name, at) for (at, _), name in names.items())
-        return cls._of(stored_shape, texts, pairs, open_ended)
+        return cls(stored_shape, folded, pairs, open_ended)
 
-    @classmethod
-    def _of(
-        cls,
-        text: str,
-        segments: Iterable[list[str]],
-        names: tuple[tuple[str, int], ...],
-        open_ended: bool,
-    ) -> Self:
-        """Each of `segments` is given as the texts around its names."""
-        folded = [
-            tuple(unquote(each, errors="surrogateescape").casefold() for each in texts)
-            for texts in segments
-        ]
-        literals = tuple(texts[0] if len(texts) == 1 else None for texts in folded)
-        with_names = [
-            (at, _MixedSegment(texts)) for at, texts in enumerate(folded) if len(texts) > 1
-        ]
-        mixed = tuple(pair for pair in with_names if pair[1] != _ANY_SEGMENT)
-        return cls(text, literals, names, open_ended, mixed)
+    @property
+    def literals(self) -> tuple[str | None, ...]:
+        """Each segment's plain text, or None where it has a name or `*`."""
+        return tuple(texts[0] if len(texts) == 1 else None for texts in self.segments)
 
     @property
     def shape(self) -> str:
@@ -169,39 +128,37 @@ class PathPattern:
 
     def filled(self, value: str) -> list[str]:
         """The segments, with `value` for each name and `*`."""
-        return [value.join(texts) for texts in self._texts()]
+        return [value.join(texts) for texts in self.segments]
 
     def place_of(self, name: str) -> str:
         """Where a `{name}` stands. Two patterns read the same value from the same place."""
         position = dict(self.names).get(name)
-        for at, pattern in self.mixed:
-            if at == position:
-                texts = (quote(each, "", errors="replace") for each in pattern.texts)
-                return f"{at}.{self._names_at(at).index(name)}:{'*'.join(texts)}"
+        for at, texts in enumerate(self.segments):
+            if at == position and _has_text_beside_a_name(texts):
+                around = "*".join(quote(each, "", errors="replace") for each in texts)
+                return f"{at}.{self._names_at(at).index(name)}:{around}"
         return str(position)
 
     def matches(self, folded: Sequence[str]) -> bool:
-        if len(folded) != len(self.literals) and not (
-            self.open_ended and len(folded) > len(self.literals)
-        ):
-            return False
-        for literal, segment in zip(self.literals, folded, strict=False):
-            if literal is not None and literal != segment:
-                return False
-        return all(pattern.gaps(folded[at]) for at, pattern in self.mixed)
+        extra = len(folded) - len(self.segments)
+        has_right_length = extra == 0 or (extra > 0 and self.open_ended)
+        return has_right_length and all(map(_fits, self.segments, folded))
 
     def values(self, segments: Sequence[str]) -> dict[str, str]:
         """Each name's value, in segments that match."""
         values = {name: segments[at] for name, at in self.names}
-        for at, pattern in self.mixed:
-            values.update(zip(self._names_at(at), pattern.values(segments[at]), strict=False))
+        for at, texts in enumerate(self.segments):
+            if _has_text_beside_a_name(texts):
+                values.update(
+                    zip(self._names_at(at), _values_in(texts, segments[at]), strict=False)
+                )
         return values
 
     def segments_as_sent(self, path: str) -> list[str] | None:
         """The segments of a path that matches, with any `;` or `#` left in the names' values."""
         for segments in readings(_SESSION_ID.sub("", path).replace("#", "%23"), cuts=[""]):
-            for at, texts in enumerate(self._texts()[: len(segments)]):
-                if not _share_a_segment((segments[at].casefold(),), texts):
+            for at, texts in enumerate(self.segments[: len(segments)]):
+                if not _fits(texts, segments[at].casefold()):
                     segments[at] = re.split("[;#]", segments[at])[0]
             if self.matches([each.casefold() for each in segments]):
                 return segments
@@ -213,20 +170,9 @@ class PathPattern:
 
     def overlaps(self, other: "PathPattern") -> bool:
         """Whether some path matches both patterns."""
-        shorter, longer = sorted((self, other), key=lambda pattern: len(pattern.literals))
-        if not shorter.open_ended and len(shorter.literals) != len(longer.literals):
-            return False
-        for one, another in zip(self.literals, other.literals, strict=False):
-            if one is not None and another is not None and one != another:
-                return False
-        return all(map(_share_a_segment, self._texts(), other._texts()))
-
-    def _texts(self) -> list[tuple[str, ...]]:
-        mixed = dict(self.mixed)
-        return [
-            mixed.get(at, _ANY_SEGMENT).texts if literal is None else (literal,)
-            for at, literal in enumerate(self.literals)
-        ]
+        shorter, longer = sorted((self, other), key=lambda pattern: len(pattern.segments))
+        lengths_agree = shorter.open_ended or len(shorter.segments) == len(longer.segments)
+        return lengths_agree and all(map(_overlap, self.segments, other.segments))
 
     def _names_at(self, position: int) -> list[str]:
         return [name for name, at in self.names if at == position]
@@ -248,12 +194,39 @@ def _check(segment: str) -> None:
         raise ValueError(f"expected some text between the names in {segment}")
 
 
-def _share_a_segment(one: tuple[str, ...], another: tuple[str, ...]) -> bool:
-    fewer, more = sorted((one, another), key=len)
-    if len(more) == 1:
-        return fewer == more
-    return (
-        bool(_MixedSegment(more).gaps(fewer[0]))
-        if len(fewer) == 1
-        else _MixedSegment(more).overlaps(_MixedSegment(fewer))
-    )
+def _folded(segment: str) -> _Segment:
+    """From a segment that has `*` in place of each name."""
+    return tuple(unquote(each, errors="surrogateescape").casefold() for each in segment.split("*"))
+
+
+def _has_text_beside_a_name(texts: _Segment) -> bool:
+    return len(texts) > 1 and texts != _ANY_SEGMENT
+
+
+@cache
+def _regex(texts: _Segment) -> re.Pattern[str]:
+    """Each name but the last is as short as can be. Atomic groups prevent slow backtracking."""
+    first, *between, last = map(re.escape, texts)
+    middle = "".join(f"(?>(.+?){text})" for text in between)
+    return re.compile(f"{first}{middle}(.+){last}", re.DOTALL)
+
+
+def _fits(texts: _Segment, folded: str) -> bool:
+    return texts[0] == folded if len(texts) == 1 else bool(_regex(texts).fullmatch(folded))
+
+
+def _values_in(texts: _Segment, segment: str) -> list[str]:
+    """What stands in the place of each name, in the letter case in which it was sent."""
+    found = _regex(texts).fullmatch(segment.casefold())
+    spans = map(found.span, range(1, len(texts))) if found else ()
+    # Folding can lengthen a text: ß becomes ss.
+    unfolded = [at for at, each in enumerate(segment) for _ in each.casefold()] + [len(segment)]
+    return [segment[unfolded[start] : unfolded[end]] for start, end in spans]
+
+
+def _overlap(one: _Segment, other: _Segment) -> bool:
+    fewer, more = sorted((one, other), key=len)
+    if len(fewer) == 1:
+        return _fits(more, fewer[0])
+    starts_agree = one[0].startswith(other[0]) or other[0].startswith(one[0])
+    return starts_agree and (one[-1].endswith(other[-1]) or other[-1].endswith(one[-1]))

@@ -91,7 +91,7 @@ def test_covers_and_overlaps_agree_with_trying_every_segment():
         assert one.overlaps(other) == bool(matched[one] & matched[other]), (one.text, other.text)
     for pattern in patterns:
         stored = PathPattern.from_stored(pattern.stored_shape)
-        assert (stored.literals, stored.mixed) == (pattern.literals, pattern.mixed)
+        assert stored.segments == pattern.segments
         assert stored.matches(pattern.example_path.split("/")[1:])
 
 
