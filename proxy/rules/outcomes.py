@@ -158,21 +158,20 @@ def _body_matches(outcome: Outcome, content: Content) -> bool:
     if content.document is None:
         return False
     [document] = content.document
-    return all(
-        any(
-            _member_is(value, each)
-            for value in _members_at(document, path.split("."))
-            for each in wanted
-        )
-        for path, wanted in outcome.body.items()
-    )
+    for path, wanted in outcome.body.items():
+        values = _members_at(document, path.split("."))
+        if not any(_member_is(value, each) for value in values for each in wanted):
+            return False
+    return True
 
 
 def _members_at(value: Any, names: list[str]) -> Iterator[Any]:
     """One member, or one for each item where the path has a `*`."""
     if ANY not in names:
         yield member(value, names)
-    elif isinstance(items := member(value, names[: (at := names.index(ANY))]), list):
+        return
+    at = names.index(ANY)
+    if isinstance(items := member(value, names[:at]), list):
         for item in items:
             yield from _members_at(item, names[at + 1 :])
 

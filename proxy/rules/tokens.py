@@ -1,7 +1,7 @@
 """Verifying JSON Web Tokens, for `jwt:` selectors and for the admin listener's single sign-on.
 
 `Verifier` goes from a request's headers to the claims of its token. Checking a signature is slow,
-so it caches each verified token until that issuer's keys change. A `KeySet` holds one issuer's
+so it caches each verified token until an issuer's keys change. A `KeySet` holds one issuer's
 keys, from a URL, a file or a shared secret. It reads them again every few minutes, and sooner when
 a token is signed by a key that it does not have.
 """
@@ -12,18 +12,19 @@ import math
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jwt
 from jwt import PyJWK
+from jwt.types import Options
 from jwt.utils import base64url_encode
 from multidict import MultiMapping
 
 from proxy.bodies.json_paths import member, texts_at
 from proxy.errors import NoResponse, Problem
+from proxy.fields.scalars import MAX_FILE_BYTES, read_small_file
 from proxy.messages import Fetch, OutboundRequest
 from proxy.rules.sections import Jwt
 from proxy.rules.selectors import Sources
@@ -35,7 +36,6 @@ REFRESH_S = 300  # A key that the issuer withdraws is accepted for at most this 
 PAUSE_S = 10  # The least time between readings, so that forged tokens cannot flood the issuer.
 PAUSE_WITH_NO_KEYS_S = 2  # Shorter, because every payment is refused meanwhile.
 MAX_KEYS = 1000
-MAX_BYTES = 1024 * 1024  # Of a key set.
 CACHED_BYTES = 4 * 1024 * 1024  # Of tokens. Their claims take a few times as much.
 _MOST_KEYS_TRIED = 8  # For a token that does not name its key.
 _EARLY_S = 5  # An issuer's clock may be ahead, and a token is used as soon as it is made.
@@ -45,8 +45,12 @@ warnings.filterwarnings("ignore", category=jwt.warnings.InsecureKeyLengthWarning
 
 _ACCEPT = [(b"Accept", b"application/json"), (b"User-Agent", b"idempotency-proxy")]
 _PRIVATE_MEMBERS = ("d", "p", "q", "dp", "dq", "qi", "oth")
+# `_is_for` checks `aud`. Issuers put numbers in `sub` and `jti`, and `iat` promises nothing.
+_UNCHECKED = Options(verify_aud=False, verify_iat=False, verify_sub=False, verify_jti=False)
 
 Keys = tuple[PyJWK, ...]
+Claims = Mapping[str, Any]
+Clock = Callable[[], float]
 
 
 def claim(claims: Any, path: str) -> Any:
@@ -72,8 +76,10 @@ def claim_texts(claims: Any, path: str) -> list[str]:
 class KeySet:
     """One issuer's keys. If their source fails, the last ones that were read stay in use."""
 
-    def __init__(self, check: Jwt, fetch: Fetch, clock: Callable[[], float]) -> None:
-        self._check, self._fetch, self._clock = check, fetch, clock
+    def __init__(
+        self, check: Jwt, fetch: Fetch, clock: Clock, on_change: Callable[[], None]
+    ) -> None:
+        self._check, self._fetch, self._clock, self._on_change = check, fetch, clock, on_change
         self.keys: Keys = ()  # It stays the same object until the source changes.
         self.is_stale = False  # The last reading failed, so the issuer may have newer keys.
         self._listed: list[Any] | None = None
@@ -104,6 +110,7 @@ class KeySet:
             if listed != self._listed:
                 self.keys = await asyncio.to_thread(usable_keys, listed, self._check)
                 self._listed = listed
+                self._on_change()
             cause = None if self.keys else "it has no key that can verify a signature"
         except Exception as error:  # Whatever failed, the next reading must still be scheduled.
             cause = str(error) if isinstance(error, NoResponse) else describe(error)
@@ -124,11 +131,13 @@ async def fetch_keys(check: Jwt, fetch: Fetch) -> list[Any]:
         secret = base64url_encode(check.secret.encode(errors="surrogateescape")).decode()
         return [{"kty": "oct", "alg": each, "k": secret} for each in ("HS256", "HS384", "HS512")]
     if check.jwks_file is not None:
-        content = await asyncio.to_thread(_content_of, check.jwks_file)
+        try:
+            content = await asyncio.to_thread(read_small_file, check.jwks_file)
+        except ValueError as error:
+            raise NoResponse(f"{check.jwks_file} {error}") from None
     else:
-        request = OutboundRequest(
-            "GET", "", _ACCEPT, url=check.jwks_url, max_response_bytes=MAX_BYTES
-        )
+        url = check.jwks_url
+        request = OutboundRequest("GET", "", _ACCEPT, url=url, max_response_bytes=MAX_FILE_BYTES)
         response = await fetch(request)
         if response.status != 200:
             raise NoResponse(f"it answered {response.status}")
@@ -142,39 +151,19 @@ async def fetch_keys(check: Jwt, fetch: Fetch) -> list[Any]:
 
 def usable_keys(listed: list[Any], check: Jwt) -> Keys:
     """Each is bound to one algorithm. Anyone can read a URL, so a secret there proves nothing."""
-    return tuple(key for key in _parsed(listed) if key.key_type != "oct" or not check.jwks_url)
-
-
-def _parsed(listed: list[Any]) -> Iterator[PyJWK]:
+    keys = []
     for each in listed:
         with suppress(Exception):  # One unsupported key must not make the others unusable.
             if each.get("use", "sig") == "sig" and "verify" in each.get("key_ops", ["verify"]):
-                yield PyJWK({name: each[name] for name in each if name not in _PRIVATE_MEMBERS})
-
-
-def _content_of(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise NoResponse(f"{path}: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise NoResponse(f"{path} is over {MAX_BYTES / 2**20:g} MiB")
-    return content
-
-
-class _Verified(NamedTuple):
-    claims: Mapping[str, Any]
-    expires_at: float
-    key_set: KeySet
-    keys: Keys  # The set's keys at the time of verifying.
+                keys.append(PyJWK({name: each[name] for name in each.keys() - _PRIVATE_MEMBERS}))
+    return tuple(key for key in keys if key.key_type != "oct" or not check.jwks_url)
 
 
 class Verifier:
-    def __init__(self, fetch: Fetch, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, fetch: Fetch, clock: Clock = time.time) -> None:
         self._fetch, self._clock = fetch, clock
-        self._key_sets: dict[Jwt, KeySet] = {}  # By `_source_of`.
-        self._verified: OrderedDict[tuple[Jwt, str], _Verified] = OrderedDict()
+        self._key_sets: dict[object, KeySet] = {}  # By `_source_of`.
+        self._verified: OrderedDict[tuple[Jwt, str], Claims] = OrderedDict()
         self._cached_bytes = 0
         self._logged: set[str] = set()
 
@@ -183,22 +172,24 @@ class Verifier:
         kept = {_source_of(check) for check in checks if check.jwks_url}
         for source in self._key_sets.keys() - kept:
             self._key_sets.pop(source).close()
-        self._verified.clear()
-        self._cached_bytes = 0
+        self._forget_tokens()
         self._logged.clear()
 
-    async def claims(self, check: Jwt, headers: MultiMapping[str]) -> Mapping[str, Any]:
+    async def claims(self, check: Jwt, headers: MultiMapping[str]) -> Claims:
         """Raises Problem: `token_invalid`, or `authorizer_unavailable` if keys are lacking."""
         tokens = {_without_scheme(value) for value in Sources(headers, "", {}).values(check.source)}
         if len(tokens) != 1:  # Given two, the backend might believe the other one.
             raise self.refusal(f"{'two tokens' if tokens else 'no token'} in {check.source}")
         token = tokens.pop()
-        known = self._verified.get((check, token))
-        if known is None or known.keys is not known.key_set.keys:
-            known = await self._verify(check, token)
-        if known.expires_at <= self._clock():
-            raise self.refusal("ExpiredSignatureError")
-        return known.claims
+        try:
+            if (claims := self._verified.get((check, token))) is None:
+                claims = await self._verify(check, token)
+                self._keep(check, token, claims)
+            if float(claims.get("exp", math.inf)) <= self._clock():
+                raise jwt.ExpiredSignatureError
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
+            raise self.refusal(type(error).__name__) from None
+        return claims
 
     def refusal(self, cause: str) -> Problem:
         """The caller is not told why; the log is, once for each cause, which quotes no token."""
@@ -207,49 +198,45 @@ class Verifier:
             log.warning("a token was refused", cause=cause)
         return Problem("token_invalid")
 
-    async def _verify(self, check: Jwt, token: str) -> _Verified:
-        try:
-            head = jwt.get_unverified_header(token)
+    async def _verify(self, check: Jwt, token: str) -> Claims:
+        head = jwt.get_unverified_header(token)
+        tried = self._key_set_of(check).keys
+        if (claims := _decode(check, token, head, tried)) is not None:
+            return claims
+        while True:
             key_set = self._key_set_of(check)
-            keys = key_set.keys
-            if (claims := _decode(check, token, head, keys)) is None:
-                await key_set.refresh()
-                while key_set is not self._key_set_of(check):  # A reload replaced it meanwhile.
-                    key_set = self._key_set_of(check)
-                    await key_set.refresh()
-                if not key_set.keys:
-                    raise Problem("authorizer_unavailable")
-                if key_set.keys is not keys:
-                    keys = key_set.keys
-                    claims = _decode(check, token, head, keys)
-            if claims is None:
-                kid = head.get("kid")
-                if key_set.is_stale and (kid is None or all(key.key_id != kid for key in keys)):
-                    raise Problem("authorizer_unavailable")
-                raise self.refusal("no key of the issuer has signed it")
-            verified = _Verified(claims, float(claims.get("exp", math.inf)), key_set, keys)
-        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
-            raise self.refusal(type(error).__name__) from None
-        self._keep(check, token, verified)
-        return verified
+            await key_set.refresh()
+            if key_set is self._key_set_of(check):  # Otherwise a reload replaced it meanwhile.
+                break
+        keys, kid = key_set.keys, head.get("kid")
+        if keys is not tried and (claims := _decode(check, token, head, keys)) is not None:
+            return claims
+        has_its_key = kid is not None and any(key.key_id == kid for key in keys)
+        if not keys or (key_set.is_stale and not has_its_key):
+            raise Problem("authorizer_unavailable")
+        raise self.refusal("no key of the issuer has signed it")
 
     def _key_set_of(self, check: Jwt) -> KeySet:
         if (source := _source_of(check)) not in self._key_sets:
-            self._key_sets[source] = KeySet(source, self._fetch, self._clock)
+            self._key_sets[source] = KeySet(check, self._fetch, self._clock, self._forget_tokens)
         return self._key_sets[source]
 
-    def _keep(self, check: Jwt, token: str, verified: _Verified) -> None:
+    def _keep(self, check: Jwt, token: str, claims: Claims) -> None:
         if (check, token) not in self._verified:
             self._cached_bytes += len(token)
-        self._verified[check, token] = verified
+        self._verified[check, token] = claims
         while self._cached_bytes > CACHED_BYTES:
             (_, oldest), _ = self._verified.popitem(last=False)
             self._cached_bytes -= len(oldest)
 
+    def _forget_tokens(self) -> None:
+        self._verified.clear()
+        self._cached_bytes = 0
 
-def _source_of(check: Jwt) -> Jwt:
+
+def _source_of(check: Jwt) -> object:
     """Only the fields that say where the keys are, so that rules can share a key set."""
-    return check.model_copy(update={"issuer": None, "audience": (), "source": None})
+    return check.jwks_url, check.jwks_file, check.secret
 
 
 def _without_scheme(value: str) -> str:
@@ -259,7 +246,7 @@ def _without_scheme(value: str) -> str:
     return token.lstrip() if scheme.lower() in ("bearer", "dpop") else value
 
 
-def _is_for(audience: tuple[str, ...], claims: Mapping[str, Any]) -> bool:
+def _is_for(audience: tuple[str, ...], claims: Claims) -> bool:
     """Cognito's access tokens have no `aud`, and name the app in `client_id`."""
     named = claims.get("aud", claims.get("client_id"))
     return any(each in audience for each in (named if isinstance(named, list) else [named]))
@@ -276,18 +263,7 @@ def _decode(check: Jwt, token: str, head: Mapping[str, Any], keys: Keys) -> dict
     for key in fitting[:_MOST_KEYS_TRIED]:
         try:
             claims = jwt.decode(
-                token,
-                key,
-                [key.algorithm_name],
-                issuer=check.issuer,
-                leeway=_EARLY_S,
-                # Issuers put numbers in `sub` and `jti`, and `iat` promises nothing.
-                options={
-                    "verify_aud": False,
-                    "verify_iat": False,
-                    "verify_sub": False,
-                    "verify_jti": False,
-                },
+                token, key, [key.algorithm_name], _UNCHECKED, issuer=check.issuer, leeway=_EARLY_S
             )
         except jwt.InvalidSignatureError:
             continue

@@ -170,7 +170,7 @@ async def test_a_failing_source_gives_no_keys_and_takes_none_away(issuer):
         answer(200, b"<html>"),
         answer(200, b'{"keys": 1}'),
         answer(200, b"[" * 100_000),
-        answer(200, jwks("two") + b" " * tokens.MAX_BYTES),
+        answer(200, jwks("two") + b" " * tokens.MAX_FILE_BYTES),
     )
     for expected in (UNAVAILABLE, "shop-a"):
         for failure in failures:
