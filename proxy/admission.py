@@ -41,6 +41,9 @@ class Quota:
     def has_room(self, amount: int) -> bool:
         return self.used + amount <= self.capacity
 
+    def admits(self, keys: QuotaKeys, amount: int) -> bool:
+        return self.used + amount <= self.capacity and self.is_fair(keys, amount)
+
     def is_fair(self, keys: QuotaKeys, amount: int, own: int = 0) -> bool:
         """Whether these may have more. `own`, which the asking request holds, does not count."""
         free = self.capacity - self.used - amount + 1

@@ -82,7 +82,7 @@ class _Lane:
 
     def check_room(self, size: int, quota_keys: QuotaKeys) -> None:
         backlog = self._backlog
-        if backlog.used and not (backlog.has_room(size) and backlog.is_fair(quota_keys, size)):
+        if backlog.used and not backlog.admits(quota_keys, size):
             raise Overloaded("parsing")
 
     async def run(

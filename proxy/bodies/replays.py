@@ -12,7 +12,7 @@ from typing import Any
 
 from proxy.bodies import compression, json_paths
 from proxy.bodies.forms import Unreadable
-from proxy.messages import Headers, Response, joined
+from proxy.messages import Headers, Request, Response, joined
 
 _MARK = (b"Idempotent-Replayed", b"true")
 # These describe the exact bytes of a body, so they are dropped if it changes.
@@ -32,10 +32,10 @@ def accepts(accept_encoding: str | None, coding: str) -> bool:
     return allowed.get(coding, allowed.get("*", False))
 
 
-def to_store(response: Response, accept_encoding: str | None) -> Response:
+def to_store(response: Response, request: Request) -> Response:
     """The response, with a note of whether the first request asked for its encoding."""
-    if accept_encoding is not None and (coding := coding_of(response)):
-        return replace(response, negotiated=accepts(accept_encoding, coding))
+    if "Accept-Encoding" in request.headers and (coding := coding_of(response)):
+        return replace(response, negotiated=accepts(request.accept_encoding, coding))
     return response
 
 

@@ -1,8 +1,8 @@
 """Forwarding a claimed request, once, and recording how it ended.
 
-An attempt is a task of its own, because it must go on when its caller times out or hangs up: the
-backend's response is still worth storing for the retry. It stops listening only at the route's
-`deadline`, or when the proxy shuts down.
+An attempt goes on when its caller times out or hangs up, because the backend's response is still
+worth storing for the retry. It stops listening only at the route's `deadline`, or when the proxy
+shuts down. So the caller may get its reply long before the attempt ends.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import random
 import time
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from proxy.bodies import replays
 from proxy.core.records import AttemptResult, Claim, Record
@@ -41,15 +42,6 @@ class RunningAttempts:
         self.deadlines = Deadlines(Attempt.check_deadlines)
         self.is_shutting_down = False
 
-    def start(
-        self, guarded: GuardedRequest, forwarder: Forwarder, claim: Claim, claimed_at: float
-    ) -> asyncio.Future[Reply]:
-        """The caller's reply, which may be ready before the attempt ends."""
-        if forwarder.has_caller_left:  # Nobody would learn of this payment.
-            self.store.attempts.free_later(claim)
-            raise Overloaded("caller_left")
-        return Attempt(self, guarded, forwarder, claim, claimed_at).reply
-
     async def wait_for(self, guarded: GuardedRequest, record: Record, since: float) -> bool:
         """Sleeps until the record is worth another look. False if the route's `wait` is over."""
         waited_s = time.monotonic() - since
@@ -57,7 +49,8 @@ class RunningAttempts:
         if left_s <= 0 or guarded.reservation.is_over_quota:
             return False
         if attempt := self.by_record.get(record.id):
-            await asyncio.wait([attempt.task], timeout=min(left_s, _LOCAL_POLL_S))
+            attempt.ended = attempt.ended or self.loop.create_future()
+            await asyncio.wait([attempt.ended], timeout=min(left_s, _LOCAL_POLL_S))
         else:
             # Two racers that have both given their claims back must not come again in step.
             pause_s = min(max(waited_s / 4, _MIN_POLL_S), _MAX_POLL_S) * random.uniform(0.5, 1.5)
@@ -72,6 +65,8 @@ class RunningAttempts:
 
 
 class Attempt:
+    """Make it once its claim has won, and `run` it in the same task."""
+
     def __init__(
         self,
         attempts: RunningAttempts,
@@ -84,91 +79,91 @@ class Attempt:
         self._forwarder = forwarder
         self._timeout_at = claimed_at + guarded.rule.timeout
         self._deadline_at = claimed_at + claim.policy.deadline_s
-        self._is_listening = self._was_stopped = False
-        self.reply: asyncio.Future[Reply] = attempts.loop.create_future()
-        attempts.deadlines.set(self, min(self._timeout_at, self._deadline_at))
-        attempts.store.attempts.hold(claim)
+        self._listener: asyncio.Task[Any] | None = None  # its task, while it waits for the backend
+        self.ended: asyncio.Future[None] | None = None  # A duplicate that waits for it makes this.
+
+    async def run(self) -> None:
+        attempts, claim, forwarder = self._attempts, self._claim, self._forwarder
+        store = attempts.store
+        store.attempts.hold(claim)
         attempts.running.add(self)
         attempts.by_record[claim.id] = self
-        guarded.reservation.users += 1
-        self.task = attempts.loop.create_task(self._run())
+        attempts.deadlines.set(self, min(self._timeout_at, self._deadline_at))
+        try:
+            result, reply = await self._forward()
+            attempts.deadlines.due.pop(self, None)
+            is_late = forwarder.has_replied
+            if is_late and reply.response and reply.response.rest:
+                reply.response.rest.close()
+            # The caller waits for the commit, so that its retry is sure to be replayed. But it does
+            # not wait through an outage: after the database's timeout it gets the response anyway.
+            recording = store.attempts.end(result, overdue=partial(forwarder.reply, reply))
+            try:
+                was_recorded = await self._guarded.trace.span("record", recording)
+            finally:
+                forwarder.reply(reply)
+            if not was_recorded:
+                if result.event is Event.SUCCEED:
+                    await report_if_released(store, result)
+            elif result.event is Event.LOSE_TRACK:
+                log.warning("a key is in doubt", **_log_fields(claim), cause=result.reason)
+                await store.events.try_to_announce(claim.id)
+            elif is_late:
+                log.info("recorded a late outcome", **_log_fields(claim), status=result.status)
+        finally:
+            attempts.running.remove(self)
+            if attempts.by_record.get(claim.id) is self:
+                del attempts.by_record[claim.id]
+            if self.ended:
+                self.ended.set_result(None)
 
     def check_deadlines(self) -> None:
         """Called when the caller's `timeout` or the `deadline` passes. Either may come first."""
         now = time.monotonic()
         if now >= self._timeout_at:
-            self._set_reply(Reply("upstream_timeout", self._claim.attempt))
+            self._forwarder.reply(Reply("upstream_timeout", self._claim.attempt))
         if now >= self._deadline_at:
             self.stop_listening()
         if now < (last := max(self._timeout_at, self._deadline_at)):
             self._attempts.deadlines.set(self, last)
 
     def stop_listening(self) -> None:
-        if self._is_listening and not self._was_stopped:
-            self._was_stopped = True
-            self.task.cancel()
-
-    async def _run(self) -> None:
-        attempts, claim, store = self._attempts, self._claim, self._attempts.store
-        try:
-            result, reply = await self._forward()
-            attempts.deadlines.due.pop(self, None)
-            is_late = self.reply.done()
-            if is_late and reply.response and reply.response.rest:
-                reply.response.rest.close()
-            # The caller waits for the commit, so that its retry is sure to be replayed. But it does
-            # not wait through an outage: after the database's timeout it gets the response anyway.
-            try:
-                with self._guarded.trace.span("record"):
-                    was_recorded = await store.attempts.end(result, partial(self._set_reply, reply))
-            finally:
-                self._set_reply(reply)
-
-            if result.event is Event.LOSE_TRACK and was_recorded:
-                log.warning("a key is in doubt", **_log_fields(claim), cause=result.reason)
-                await store.events.try_to_announce(claim.id)
-            elif is_late and was_recorded:
-                log.info("recorded a late outcome", **_log_fields(claim), status=result.status)
-            elif result.event is Event.SUCCEED and not was_recorded:
-                await report_if_released(store, result)
-        finally:
-            self._guarded.reservation.release()
-            attempts.running.remove(self)
-            if attempts.by_record.get(claim.id) is self:
-                del attempts.by_record[claim.id]
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.cancel()
 
     async def _forward(self) -> tuple[AttemptResult, Reply]:
         """Never raises: whatever happens, the attempt has a result to record."""
-        guarded, claim = self._guarded, self._claim
-        started, self._is_listening = time.monotonic(), True
+        attempts, guarded, claim = self._attempts, self._guarded, self._claim
         try:
-            try:
-                if self._attempts.is_shutting_down:
-                    raise NotSent("the proxy is shutting down")
-                with guarded.trace.span("forward") as traceparent:
-                    try:
-                        response = await self._forwarder.forward(
-                            claim.attempt, traceparent, self._deadline_at
-                        )
-                    except asyncio.CancelledError:
-                        if self._was_stopped and not self.task.uncancel():
-                            raise TimeoutError from None
-                        raise
-            finally:
-                self._is_listening = False
-                metrics.upstream_duration(claim.route).observe(time.monotonic() - started)
-            event = await self._attempts.inspector.classify(guarded, response, not response.rest)
-            return self._result_of(event, response), Reply("forwarded", claim.attempt, response)
+            response = await guarded.trace.span("forward", self._listen())
+            status, is_whole = response.status, response.rest is None
+            event = await attempts.inspector.classify(guarded, response, is_whole)
+            stored, reason = None, ""
+            if event is Event.SUCCEED and is_whole:
+                stored = replays.to_store(response, guarded.request)
+            elif event is Event.LOSE_TRACK:
+                reason = f"the backend answered {status}"
         except Exception as error:
             return self._failure(error)
+        result = AttemptResult(claim, event, reason, status, stored)
+        return result, Reply("forwarded", claim.attempt, response)
 
-    def _result_of(self, event: Event, response: Response) -> AttemptResult:
-        status = response.status
-        if event is Event.SUCCEED and response.rest is None:
-            stored = replays.to_store(response, self._guarded.request.accept_encoding)
-            return AttemptResult(self._claim, event, "", status, stored)
-        reason = f"the backend answered {status}" if event is Event.LOSE_TRACK else ""
-        return AttemptResult(self._claim, event, reason, status)
+    async def _listen(self) -> Response:
+        """Sends the request and waits. `stop_listening` makes this raise TimeoutError."""
+        if self._attempts.is_shutting_down:
+            raise NotSent("the proxy is shutting down")
+        self._listener = task = asyncio.current_task(self._attempts.loop)
+        started = time.monotonic()
+        try:
+            return await self._forwarder.forward(self._claim.attempt, self._deadline_at)
+        except asyncio.CancelledError:
+            if task and self._listener is None and not task.uncancel():
+                raise TimeoutError from None
+            raise
+        finally:
+            self._listener = None
+            metrics.upstream_duration(self._claim.route).observe(time.monotonic() - started)
 
     def _failure(self, error: Exception) -> tuple[AttemptResult, Reply]:
         """Without a response, the key is freed only if the request was never written."""
@@ -186,10 +181,6 @@ class Attempt:
             freed = AttemptResult(claim, Event.NO_EFFECT)
             return freed, Reply("upstream_unreachable", claim.attempt)
         return AttemptResult(claim, Event.LOSE_TRACK, cause), Reply(code, claim.attempt)
-
-    def _set_reply(self, reply: Reply) -> None:
-        if not self.reply.done():
-            self.reply.set_result(reply)
 
 
 def _log_fields(claim: Claim) -> dict[str, str]:

@@ -9,7 +9,6 @@ A response cannot be shed. It is read as far as its first piece, and waits in it
 
 import asyncio
 import time
-from itertools import chain
 
 from proxy.admission import Quota, QuotaKeys, Rate, quota_keys
 from proxy.errors import Overloaded
@@ -74,8 +73,10 @@ class Reservation:
     @property
     def quota_keys(self) -> QuotaKeys:
         if not self._quota_keys:
-            values = map(self._head.values, self._rule.tenant_selectors)
-            self._quota_keys = quota_keys(self._rule.name, tuple(chain.from_iterable(values)))
+            tenant: list[str] = []
+            for selector in self._rule.tenant_selectors:
+                tenant += self._head.values(selector)
+            self._quota_keys = quota_keys(self._rule.name, tuple(tenant))
         return self._quota_keys
 
     def check_room(self, size: int) -> None:
@@ -85,19 +86,21 @@ class Reservation:
         self._check_bytes(size)
 
     def admit(self) -> str | None:
-        """For a request that has arrived whole. Takes a slot, or says why it is part of a flood.
+        """For a request that has arrived whole. Returns the reason to shed it unread, if any.
 
-        With neither, the request goes on to `reserve_slot`, and may still get its replay.
+        Outside a flood, a request that gets no slot here still goes on. It may be a retry, which
+        `reserve_slot` lets through to its replay, and otherwise its refusal is logged.
         """
-        capacity = self._capacity
-        if not capacity.careful_refusals.is_low:  # There is no flood.
-            reason = self._take_slot()
-        elif not (capacity.starts.has_room(1) and capacity.starts.is_fair(self.quota_keys, 1)):
-            capacity.careful_refusals.take()
+        capacity, refusals = self._capacity, self._capacity.careful_refusals
+        is_flood = refusals.is_low
+        if is_flood and not capacity.starts.admits(self.quota_keys, 1):
+            refusals.take()  # This keeps the bucket low for as long as the flood lasts.
             return "share"
-        elif (reason := self._take_slot()) is None:
+        if reason := self._take_slot():
+            return None if refusals.take() else reason
+        if is_flood:
             capacity.starts.take(self.quota_keys, 1)
-        return reason if reason and not capacity.careful_refusals.take() else None
+        return None
 
     def reserve_slot(self) -> None:
         if self._slot is None and (reason := self._take_slot()):
@@ -147,7 +150,7 @@ class Reservation:
     def _take_slot(self) -> str | None:
         """Returns why not, if it cannot."""
         capacity, slots = self._capacity, self._capacity.slots
-        if not capacity.bytes.has_room(0):
+        if capacity.bytes.used > capacity.bytes.capacity:
             return "buffered"
         if slots.used < capacity.uncounted_slots:
             self._slot = ()

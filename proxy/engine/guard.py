@@ -9,7 +9,7 @@ from proxy.bodies import replays
 from proxy.core.decision import Step
 from proxy.core.records import AttemptResult, Claim, Record
 from proxy.core.transitions import Event
-from proxy.engine.attempts import RunningAttempts
+from proxy.engine.attempts import Attempt, RunningAttempts
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import Forwarder, GuardedRequest, Reply
 from proxy.errors import Overloaded, Problem, Unavailable
@@ -23,7 +23,7 @@ from proxy.telemetry.logs import log
 ProbeNow = Callable[[GuardedRequest, Record], Awaitable[None]]
 
 _WAIT_FOR_MEMORY_S = 1  # Arbitrary. After this, a large replay is shed.
-_RECENT_IDS = 65_536  # About twenty seconds of payments at full speed, in half a megabyte.
+_RECENT_IDS = 65_536  # About ten seconds of payments at full speed, in half a megabyte.
 
 
 class Guard:
@@ -36,25 +36,22 @@ class Guard:
         # cheaper to answer with a read than with a claim that loses.
         self._recent_ids = array("q", [0]) * _RECENT_IDS
 
-    async def handle(self, guarded: GuardedRequest, forwarder: Forwarder) -> Reply:
-        """Raises Problem (which Overloaded is) or Unavailable, and has then sent nothing."""
+    async def handle(self, guarded: GuardedRequest, forwarder: Forwarder) -> None:
+        """Replies, or else raises Problem or Unavailable and has then sent nothing."""
         may_probe, waiting_since = guarded.rule.probe is not None, time.monotonic()
         while True:
             if forwarder.has_caller_left:
                 raise Overloaded("caller_left")
             claimed_at, sightings = time.monotonic(), self._store.pause.sightings
-            with guarded.trace.span("claim"):
-                found = await self._claim_or_find(guarded, sightings)
+            found = await guarded.trace.span("claim", self._claim_or_find(guarded, sightings))
             if isinstance(found, Claim):
-                self._require_no_pause(found, sightings)
-                return await self._attempts.start(guarded, forwarder, found, claimed_at)
-            guarded.has_met_record = True
+                claim = found
+                break
             if found.is_fence and await self._store.fences.remove_unneeded([found.id]):
                 continue
-
             match step := await self._inspector.decide(guarded, found, may_ask=may_probe):
                 case Step.REPLAY:
-                    return await self._replay(guarded, found)
+                    return forwarder.reply(await self._replay(guarded, found))
                 case Step.WAIT if await self._attempts.wait_for(guarded, found, waiting_since):
                     pass
                 case Step.ASK:
@@ -62,13 +59,22 @@ class Guard:
                     await self._probe(guarded, found)
                 case Step.TAKE_OVER:
                     self._store.pause.require_none_since(sightings)
-                    if claim := await self._take_over(guarded, found):
-                        self._require_no_pause(claim, sightings)
-                        return await self._attempts.start(guarded, forwarder, claim, claimed_at)
+                    if retry := await self._take_over(guarded, found):
+                        claim = retry
+                        break
                 case Step.CALLER_CHANGED:
                     raise another_callers(guarded.rule, guarded.identity, found)
                 case _:
-                    return Reply(step.value, found.attempt)
+                    return forwarder.reply(Reply(step.value, found.attempt))
+        try:
+            # A claim from before a pause may be lost, and was not yet remembered then.
+            self._store.pause.require_none_since(sightings)
+            if forwarder.has_caller_left:  # Nobody would learn of this payment.
+                raise Overloaded("caller_left")
+        except (Unavailable, Overloaded):
+            self._store.attempts.free_later(claim)
+            raise
+        return await Attempt(self._attempts, guarded, forwarder, claim, claimed_at).run()
 
     async def look_up(self, rule: Rule, identity: Identity) -> Record:
         """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
@@ -77,13 +83,9 @@ class Guard:
         # An id says nothing of its route, so the same key may have been used on another.
         router, records = self._store.route_tables.routing.router, []
         for details in await self._store.search.details(list(found)):
-            its = router.match(details.method, details.path)
-            if (
-                its
-                and its.rule.lookup
-                and rule.lookup
-                and its.rule.lookup.shape == rule.lookup.shape
-            ):
+            match = router.match(details.method, details.path)
+            lookup = match.rule.lookup if match else None
+            if lookup and rule.lookup and lookup.shape == rule.lookup.shape:
                 records.append(found[details.id])
         # A fence has no path, and stands for a record that this proxy cannot find.
         records += [each for each in found.values() if each.is_fence]
@@ -95,14 +97,6 @@ class Guard:
         self._store.pause.require_none_since(sightings)
         raise identity.if_absent or Problem("key_unknown")
 
-    def _require_no_pause(self, claim: Claim, sightings: int) -> None:
-        """Frees a claim from before a pause. It may be lost, and was not yet remembered then."""
-        try:
-            self._store.pause.require_none_since(sightings)
-        except Unavailable:
-            self._store.attempts.free_later(claim)
-            raise
-
     async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:
         """The claim, if it has won the key; otherwise the record that holds the key."""
         store, identity = self._store, guarded.identity
@@ -113,7 +107,10 @@ class Guard:
         must_look = identity.others and not all(each.is_active for each in identity.others)
         if is_retry or is_over_quota or must_look or identity.if_absent:
             record = await self._find(guarded)
-            if record or (is_retry and (record := await find_same_request(store, guarded))):
+            if record is None and is_retry:
+                record = await find_same_request(store, guarded)
+            if record:
+                guarded.has_met_record = True
                 return record
             store.pause.require_none_since(sightings)
             if identity.if_absent:
@@ -127,14 +124,16 @@ class Guard:
         self._recent_ids[id_hash % _RECENT_IDS] = id_hash
         if record is None and (claim.is_tentative or guarded.request_digests):
             record = await self._find_rival(guarded, claim)
-        if record and claim.is_tentative:  # The request may have an older record at another id.
+        if record is None:
+            return claim
+        guarded.has_met_record = True
+        if claim.is_tentative:  # The request may have an older record at another id.
             return await self._find(guarded) or record
-        return record or claim
+        return record
 
     async def _find(self, guarded: GuardedRequest) -> Record | None:
-        if not guarded.identity.others:
-            return await self._store.records.read(guarded.identity.id)
-        return await self._inspector.choose(guarded, await find(self._store, guarded.identity))
+        records = await find(self._store, guarded.identity)
+        return await self._inspector.choose(guarded, records)
 
     async def _find_rival(self, guarded: GuardedRequest, claim: Claim) -> Record | None:
         """Looks for a record of this request at another id, and frees the claim if there is one.
@@ -155,6 +154,7 @@ class Guard:
             for fence_id in claim.fence_ids:
                 rival = rival or await self._place_fence(fence_id, claim)
             if rival := rival or await find_same_request(self._store, guarded):
+                guarded.has_met_record = True
                 await attempts.end_once(AttemptResult(claim, Event.NO_EFFECT))
             elif claim.is_tentative and not await attempts.confirm(claim):
                 raise Unavailable("the claim's lease ran out before it could be confirmed")

@@ -1,6 +1,5 @@
 """What the engine is given for a request, and what it gives back."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,7 +7,6 @@ from msgspec import Struct
 from proxy.core.digests import RequestDigest
 from proxy.core.records import Claim, new_attempt
 from proxy.engine.capacity import Reservation
-from proxy.errors import Problem
 from proxy.messages import Request, Response, ascii_path
 from proxy.rules.identity import Identity
 from proxy.rules.remembered import stored_origin
@@ -16,20 +14,29 @@ from proxy.rules.rule import Rule
 from proxy.telemetry.traces import Trace
 
 
+class Reply(Struct, frozen=True):
+    outcome: str  # for the log and the metrics; with no response, it is the code of an error
+    attempt: str | None
+    response: Response | None = None
+
+
 class Forwarder(Protocol):
-    """Sends one caller's request to the backend."""
+    """Carries one caller's request to the backend, and a reply back to the caller."""
 
     was_sent: bool  # False for as long as no byte of the request has been written
+    has_replied: bool
 
     @property
     def has_caller_left(self) -> bool: ...
 
-    async def forward(self, attempt: str, traceparent: bytes | None, not_after: float) -> Response:
+    async def forward(self, attempt: str, not_after: float) -> Response:
         """Writes the request once, unless `not_after` has passed. Raises NoResponse."""
 
+    def reply(self, reply: Reply) -> None:
+        """Only the first reply is sent."""
 
-@dataclass(slots=True)
-class GuardedRequest:
+
+class GuardedRequest(Struct):
     """A request that has been admitted, read and identified."""
 
     rule: Rule
@@ -62,10 +69,3 @@ class GuardedRequest:
             self.request_digests.get(identity.mark),
             bool(identity.others and identity.ids_to_fence),
         )
-
-
-class Reply(Struct, frozen=True):
-    outcome: str  # for the log and the metrics; with no response, it is the code of an error
-    attempt: str | None
-    response: Response | None = None
-    problem: Problem | None = None  # that error, if there is more to say than its code

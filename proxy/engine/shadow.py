@@ -107,7 +107,7 @@ class ShadowObserver:
         if isinstance(result, CopiedResponse):
             event = await self._inspector.classify(guarded, result.response, result.is_whole)
             if event is Event.SUCCEED and result.is_whole:
-                response = replays.to_store(result.response, guarded.request.accept_encoding)
+                response = replays.to_store(result.response, guarded.request)
                 success = AttemptResult(guarded.new_claim(), event, "", response.status, response)
                 await self._store.shadow.add_completed(success)
         else:

@@ -67,12 +67,9 @@ class Credentials:
         vouched = await self._verify(rule, rule.jwt, sources, selectors) if rule.jwt else {}
         if rule.authorize is None:
             return vouched
-        with trace.span("authorize"):
-            return {
-                **vouched,
-                AUTHORIZE_PATH: [rule.authorize.path],
-                **await self._authorize(incoming, rule, rule.authorize.path, selectors),
-            }
+        path = rule.authorize.path
+        found = await trace.span("authorize", self._authorize(incoming, rule, path, selectors))
+        return {**vouched, AUTHORIZE_PATH: [path], **found}
 
     async def _verify(
         self, rule: Rule, jwt: Jwt, sources: Sources, selectors: list[Selector]

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 from proxy.errors import Overloaded, Problem
 from proxy.http.internals import rfc822_formatted_time
-from proxy.messages import Headers, Response
+from proxy.http.request import IncomingRequest
+from proxy.messages import Response
 from proxy.rules.problems import PROBLEMS, problem_body
 from proxy.rules.rule import Rule
 from proxy.rules.sections import ErrorStyle
@@ -43,7 +44,8 @@ def error_response(problem: Problem, rule: Rule | None = None, as_page: bool = F
     """In the words of the route's `errors` and `error_body`, if there is a route."""
     if isinstance(problem, Overloaded):
         metrics.shed(problem.reason).inc()
-    return own_response(*_worded(problem.code, problem.detail, problem.challenge, rule, as_page))
+    date = rfc822_formatted_time()
+    return _worded(problem.code, problem.detail, problem.challenge, rule, as_page, date)
 
 
 def unrouted_error_response(problem: Problem) -> Response:
@@ -52,14 +54,20 @@ def unrouted_error_response(problem: Problem) -> Response:
     return error_response(problem)
 
 
-def own_response(status: int, headers: Headers, body: bytes) -> Response:
-    return Response(status, [*headers, (b"Date", rfc822_formatted_time().encode())], body)
+def wants_page(incoming: IncomingRequest) -> bool:
+    """Whether a person will see the response. Some SDKs accept HTML, but none XHTML."""
+    return "application/xhtml+xml" in incoming.headers.get("Accept", "")
 
 
 @lru_cache(maxsize=256)  # Errors come in floods, and must be cheap then.
 def _worded(
-    own_code: str, detail: str | None, challenge: str | None, rule: Rule | None, as_page: bool
-) -> tuple[int, Headers, bytes]:
+    own_code: str,
+    detail: str | None,
+    challenge: str | None,
+    rule: Rule | None,
+    as_page: bool,
+    date: str,
+) -> Response:
     kind, style = PROBLEMS[own_code], rule.errors.get(own_code, _PLAIN) if rule else _PLAIN
     status, code = style.status or kind.status, style.code or own_code
     category = style.type or ("api_error" if kind.status >= 500 else "invalid_request_error")
@@ -80,4 +88,4 @@ def _worded(
     else:
         members = rule.error_body if rule else None
         body = problem_body(status, code, kind.title, detail or kind.detail, category, members)
-    return status, list(by_lower_name.values()), body
+    return Response(status, [*by_lower_name.values(), (b"Date", date.encode())], body)

@@ -1,17 +1,24 @@
-"""Sends a guarded request to the backend, and reads the response into memory."""
+"""A guarded request on the wire: sending it to the backend, and sending the reply to its caller."""
 
 import asyncio
 import ssl
+import time
 from typing import NamedTuple
 
 from proxy.config.settings import Upstream
-from proxy.engine.request import GuardedRequest
-from proxy.errors import SetupError
+from proxy.engine.capacity import Reservation
+from proxy.engine.request import Reply
+from proxy.errors import Problem, SetupError
+from proxy.gateway.errors import error_response, wants_page
 from proxy.gateway.passthrough import stream_response
 from proxy.http.client import Client, Exchange
 from proxy.http.client_connection import Head
 from proxy.http.request import NOT_FORWARDED, IncomingRequest
-from proxy.messages import Response
+from proxy.messages import Response, ascii_path
+from proxy.rules.rule import Rule
+from proxy.telemetry import metrics
+from proxy.telemetry.logs import log
+from proxy.telemetry.traces import Trace
 
 _REPLACED = NOT_FORWARDED | {b"x-idempotency-attempt"}
 _REPLACED_IF_UNENCODED = _REPLACED | {b"accept-encoding"}
@@ -28,43 +35,43 @@ class _Unread(NamedTuple):
 
 
 class HttpForwarder:
-    __slots__ = ("_backend", "_guarded", "_incoming", "_max_bytes", "was_sent")
-
     def __init__(
-        self, incoming: IncomingRequest, guarded: GuardedRequest, backend: Client, max_bytes: int
+        self,
+        incoming: IncomingRequest,
+        rule: Rule,
+        reservation: Reservation,
+        trace: Trace,
+        backend: Client,
+        max_response_bytes: int,
     ) -> None:
-        self._incoming, self._guarded, self._backend = incoming, guarded, backend
-        self._max_bytes, self.was_sent = max_bytes, False
+        self._incoming, self._rule, self._reservation = incoming, rule, reservation
+        self._trace, self._backend, self._max_bytes = trace, backend, max_response_bytes
+        self._began_at = time.monotonic()
+        self.key: str | None = None  # for the log, once it is known
+        self.was_sent = self.has_replied = False
 
     @property
     def has_caller_left(self) -> bool:
         return not self._incoming.connection.is_open
 
-    async def forward(self, attempt: str, traceparent: bytes | None, not_after: float) -> Response:
-        incoming, guarded, backend = self._incoming, self._guarded, self._backend
-        replaced = _REPLACED_IF_UNENCODED if guarded.rule.ask_unencoded else _REPLACED
+    async def forward(self, attempt: str, not_after: float) -> Response:
+        incoming, backend, traceparent = self._incoming, self._backend, self._trace.traceparent
+        replaced = _REPLACED_IF_UNENCODED if self._rule.ask_unencoded else _REPLACED
         fields = incoming.fields(backend, replaced | {b"traceparent"} if traceparent else replaced)
         fields.append((b"X-Idempotency-Attempt", attempt.encode()))
-        if guarded.rule.ask_unencoded and "Accept-Encoding" in incoming.headers:
+        if self._rule.ask_unencoded and "Accept-Encoding" in incoming.headers:
             fields.append((b"Accept-Encoding", b"identity"))  # Any caller can then read a replay.
         if traceparent:
             fields.append((b"traceparent", traceparent))
-        request = incoming.request(backend, fields, guarded.request.body.content)
+        request = incoming.request(backend, fields, incoming.received[0])
         head_only = incoming.method == "HEAD"
         exchange = await backend.send(request, not_after=not_after, head_only=head_only)
         self.was_sent = True  # Nothing waits between the write and this line.
-
         rest = None
         try:
-            head, reservation, body = await exchange.head, guarded.reservation, bytearray()
-            while max(head.length or 0, len(body)) <= self._max_bytes and not head.body.at_eof():
-                # Until there is room, the stream pauses, and the socket holds the rest.
-                reservation.count_response(head.body.total_bytes)
-                if not head.body.is_eof():
-                    await reservation.reserve_for_response(head.length or len(body))
-                body += await head.body.readany()
-            content = head.start or bytes(body)
-            reservation.count_response(len(content))
+            head = await exchange.head
+            content = head.start or await self._read_body(head)
+            self._reservation.count_response(len(content))
             if max(head.length or 0, len(content)) > self._max_bytes:
                 rest = _Unread(head, exchange)
             return Response(head.status, head.headers, content, head.reason, False, rest)
@@ -72,19 +79,74 @@ class HttpForwarder:
             if rest is None:
                 exchange.close()
 
+    def reply(self, reply: Reply) -> None:
+        """Sends the first reply that it is given, and reports it in the metrics, trace and log."""
+        if self.has_replied:
+            return
+        incoming, rule, outcome, response = (
+            self._incoming,
+            self._rule,
+            reply.outcome,
+            reply.response,
+        )
+        response = response or error_response(Problem(outcome), rule, wants_page(incoming))
+        self.has_replied, duration_s = True, time.monotonic() - self._began_at
+        metrics.requests(rule.name, outcome).inc()
+        metrics.request_duration(rule.name).observe(duration_s)
+        self._trace.end(outcome, response.status)
+        log.info(
+            "request",
+            route=rule.name,
+            method=incoming.method,
+            path=ascii_path(incoming.path),
+            key=self.key,
+            outcome=outcome,
+            status=response.status,
+            duration_ms=int(duration_s * 10_000) / 10,
+            attempt=reply.attempt,
+        )
+        if response.rest is None:
+            # The backend's response to this very request has CORS headers of its own.
+            if rule.cors and outcome != "forwarded":
+                response = rule.cors.applied(response, incoming.headers.get("Origin"))
+            incoming.respond(response)
+        if response.rest is None and incoming.connection.is_flushed:
+            incoming.hand_over(None)
+        else:
+            self._reservation.users += 1  # The response stays in memory until it is sent.
+            incoming.hand_over(self._finish_sending(response))
 
-async def stream_rest(incoming: IncomingRequest, response: Response, deadline_s: float) -> None:
-    """Passes on a response that was too large to store, for at most one more `deadline`."""
-    rest = response.rest
-    assert isinstance(rest, _Unread)
-    incoming.connection.on_lost = rest.close
-    deadline = asyncio.get_running_loop().call_later(deadline_s, rest.close)
-    try:
-        if incoming.connection.is_open:
-            await stream_response(incoming, rest.head, response.body)
-    finally:
-        deadline.cancel()
-        rest.close()
+    async def _read_body(self, head: Head) -> bytes:
+        """All of it, or enough to show that it is too large to store."""
+        body = bytearray()
+        while max(head.length or 0, len(body)) <= self._max_bytes and not head.body.at_eof():
+            # Until there is room, the stream pauses, and the socket holds the rest.
+            self._reservation.count_response(head.body.total_bytes)
+            if not head.body.is_eof():
+                await self._reservation.reserve_for_response(head.length or len(body))
+            body += await head.body.readany()
+        return bytes(body)
+
+    async def _finish_sending(self, response: Response) -> None:
+        try:
+            if isinstance(response.rest, _Unread):
+                await self._stream(response.body, response.rest)
+            else:
+                await self._incoming.connection.drain()
+        finally:
+            self._reservation.release()
+
+    async def _stream(self, start: bytes, rest: _Unread) -> None:
+        """Passes on a response that was too large to store, for at most one more `deadline`."""
+        connection = self._incoming.connection
+        connection.on_lost = rest.close
+        deadline = asyncio.get_running_loop().call_later(self._rule.deadline, rest.close)
+        try:
+            if connection.is_open:
+                await stream_response(self._incoming, rest.head, start)
+        finally:
+            deadline.cancel()
+            rest.close()
 
 
 def client_for(upstream: Upstream) -> Client:

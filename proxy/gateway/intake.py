@@ -78,7 +78,7 @@ class Intake:
         self, incoming: IncomingRequest, rule: Rule, reservation: Reservation
     ) -> Request:
         """After a Problem, what has been read is still in `incoming.received`."""
-        incoming.check_target(self._backend)
+        incoming.check(self._backend)
         if (size := incoming.declared_length or 0) > self._limits.request_body:
             raise self._too_large()
         if size > INLINE_BYTES:  # This is the cheapest time to refuse, before it is hashed.

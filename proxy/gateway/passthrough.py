@@ -41,7 +41,6 @@ class Passthrough:
         self, incoming: IncomingRequest, route: str, listener: ResponseListener | None = None
     ) -> None:
         """Raises Problem if no response has begun. After that, a failure breaks the connection."""
-        incoming.check_target(self._backend)
         if not incoming.may_stream:
             raise Overloaded("streams", _FULL)
         exchange = await self._send(incoming)

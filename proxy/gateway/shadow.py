@@ -77,15 +77,13 @@ class Shadow:
         self, incoming: IncomingRequest, route: Route, reservation: Reservation
     ) -> None:
         rule = route.rule
-        incoming.check()
         try:
             request = await self._intake.read(incoming, rule, reservation)
         except Problem as problem:
             if problem.code == "request_invalid":
                 raise
-            await self._passthrough.relay(
-                incoming, rule.name
-            )  # It is past a limit, and not observed.
+            # It is past a limit, and so is not observed.
+            await self._passthrough.relay(incoming, rule.name)
             return
         copy = _ResponseCopy(reservation, self._max_response_bytes, rule.policy.deadline_s)
         reservation.users += 1

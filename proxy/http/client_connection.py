@@ -9,11 +9,10 @@ import asyncio
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import lru_cache
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader
+from msgspec import Struct
 
 from proxy.errors import ResponseLost
 from proxy.http.internals import READ_BUFFER_BYTES, ChunkParser, Malformed
@@ -27,14 +26,18 @@ _ONE_WRITE_BYTES = 16 * 1024  # Linux's default send buffer, which a new socket 
 _UNASKED = "the backend sent more than its response"
 
 
-@dataclass(slots=True)
-class Head:
+class Head(Struct):
+    """A response's head, and the way to its body."""
+
     status: int
     reason: bytes
     headers: Headers  # end-to-end only
     length: int | None  # of the body, if the backend said
-    start: bytes  # of the body: all of it if it came whole with the head, or else nothing
-    body: StreamReader  # the rest. It raises ResponseLost. After a 101, it is the tunnel.
+    is_chunked: bool
+    is_last: bool  # on its connection
+    start: bytes = b""  # of the body: all of it if it came whole with the head, or else nothing
+    # The rest of the body. It raises ResponseLost. After a 101, it is the tunnel.
+    body: StreamReader = EMPTY_PAYLOAD
 
 
 class ClientConnection(Peer):
@@ -112,33 +115,30 @@ class ClientConnection(Peer):
                 raise ResponseLost("the response is not valid HTTP")
             self._partial_head = data
             return b""
-        status, reason, headers, length, is_chunked, self._is_last = parse_head(data[:end])
-        rest = data[end:]
+        head, rest = parse_head(data[:end]), data[end:]
+        status, length, self._is_last = head.status, head.length, head.is_last
         if status < 200 and status != 101:
             return rest  # an interim response is dropped
-
-        body: StreamReader
-        start = b""
         if status == 101:
             if not self._may_upgrade:
                 raise ResponseLost("the backend switched protocols unasked")
-            body, length, self._is_tunnel = self.new_stream(), None, True
+            head.body, head.length, self._is_tunnel = self.new_stream(), None, True
         elif self._head_only or status in (204, 304):
             # A faulty backend sends the body all the same, perhaps during the next exchange.
-            self._is_last |= self._head_only or is_chunked or bool(length)
+            self._is_last |= self._head_only or head.is_chunked or bool(length)
             if length is not None and status != 204:  # the length that a GET would have
-                headers.append((b"Content-Length", b"%d" % length))
-            body, length = EMPTY_PAYLOAD, None
-        elif is_chunked:
+                head.headers.append((b"Content-Length", b"%d" % length))
+            head.length = None
+        elif head.is_chunked:
             self._chunks = ChunkParser(self)
-            body = self._chunks.body
+            head.body = self._chunks.body
         elif length is not None and length <= len(rest):
-            body, start, rest = EMPTY_PAYLOAD, rest[:length], rest[length:]
+            head.start, rest = rest[:length], rest[length:]
         else:
-            body, self._bytes_left = self.new_stream(), length
-        self._body = body
+            head.body, self._bytes_left = self.new_stream(), length
+        self._body = head.body
         if self._head is not None and not self._head.done():
-            self._head.set_result(Head(status, reason, headers, length, start, body))
+            self._head.set_result(head)
         return rest
 
     def _read_body(self, body: StreamReader, data: bytes) -> None:
@@ -189,7 +189,8 @@ class ClientConnection(Peer):
 
 
 _STATUS_LINE = re.compile(rb"HTTP/1\.([0-9]) +([1-9][0-9][0-9])(?:[ \t](.*))?\n")
-_NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"  # other lines are dropped
+# A name and its trimmed value. Other lines are dropped.
+_FIELD = re.compile(rb"\n([!#$%&'*+.^_`|~0-9A-Za-z-]++)[ \t]*+:[ \t]*+(.*[^ \t\n]|)")
 _LENGTH = re.compile(rb"0*([0-9]{1,18})")
 _AS_SPACES = bytes.maketrans(b"\r\0", b"  ")  # RFC 9110, section 5.5
 _OF_THIS_HOP = HOP_BY_HOP | {b"content-length"}
@@ -197,16 +198,7 @@ _NO_CODING = (b"identity", b"")
 _REQUIRED = {b"426": b"upgrade", b"407": b"proxy-authenticate"}  # RFC 9110, section 15.5
 
 
-class ParsedHead(NamedTuple):
-    status: int
-    reason: bytes
-    headers: Headers  # end-to-end only, and no Content-Length
-    length: int | None
-    is_chunked: bool
-    is_last: bool  # on its connection
-
-
-def parse_head(head: bytes) -> ParsedHead:
+def parse_head(head: bytes) -> Head:
     """Parses a response's head as leniently as clients do, since the backend has already acted.
 
     aiohttp's parser rejects a stray line or a repeated length, which would lose every response of
@@ -218,22 +210,17 @@ def parse_head(head: bytes) -> ParsedHead:
     line = _STATUS_LINE.match(head)
     if line is None:
         raise ResponseLost("the response is not valid HTTP")
-    end_to_end, of_this_hop = _field_finders(_REQUIRED.get(line[2]))
-    headers: Headers = end_to_end.findall(head)
-    named, length, is_chunked, is_last = _read_hop(line[1] == b"0", *of_this_hop.findall(head))
+    headers, of_this_hop, required = [], [], _REQUIRED.get(line[2])
+    for field in _FIELD.findall(head):
+        name = field[0].lower()
+        if name in _OF_THIS_HOP and name != required:
+            of_this_hop.append(field)
+        else:
+            headers.append(field)
+    named, length, is_chunked, is_last = _read_hop(line[1] == b"0", *of_this_hop)
     if named:
         headers = [field for field in headers if field[0].lower() not in named]
-    return ParsedHead(int(line[2]), line[3] or b"", headers, length, is_chunked, is_last)
-
-
-@cache
-def _field_finders(kept: bytes | None) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """For the end-to-end fields, with their values trimmed; and for those of this hop."""
-    of_this_hop = rb"(?i:%b)" % b"|".join(sorted(_OF_THIS_HOP - {kept}))
-    return (
-        re.compile(rb"\n(?!%b[ \t]*+:)(%b)[ \t]*+:[ \t]*+(.*[^ \t\n]|)" % (of_this_hop, _NAME)),
-        re.compile(rb"\n(%b)[ \t]*+:(.*)" % of_this_hop),
-    )
+    return Head(int(line[2]), line[3] or b"", headers, length, is_chunked, is_last)
 
 
 @lru_cache(maxsize=256)  # The size is arbitrary. A backend frames its responses in few ways.

@@ -5,6 +5,7 @@ written anew, because they belong to a connection and not to the message.
 """
 
 import re
+from collections.abc import Awaitable, Callable
 
 from aiohttp import HttpVersion11
 
@@ -17,6 +18,7 @@ from proxy.http.server_connection import ServerConnection
 from proxy.http.sockets import chunk
 from proxy.messages import HOP_BY_HOP, Headers, Response, end_to_end, joined, serialize
 
+Work = Awaitable[None] | None
 NOT_FORWARDED = HOP_BY_HOP | {b"content-length", b"expect", b"x-forwarded-for"}
 
 _SCHEME_AND_HOST = re.compile(r"[^/]*//[^/?#]*")  # of an absolute-form target
@@ -26,8 +28,14 @@ _PARENT = re.compile(rf"(?:{_SLASH})(?:\.|%2e){{2}}(?:{_SLASH}|[;#]|%3b|$)", re.
 
 class IncomingRequest:
     def __init__(
-        self, message: RequestHead, connection: ServerConnection, may_stream: bool
+        self,
+        message: RequestHead,
+        connection: ServerConnection,
+        may_stream: bool,
+        assign: "Callable[[IncomingRequest, Work], None]",
     ) -> None:
+        self._assign = assign
+        self.work: Work = None  # The request ends when this does.
         self._message, self.connection = message, connection
         self.method, self.headers = message.method, message.headers
         self.received = [connection.requests.whole_body]  # the body so far
@@ -43,23 +51,24 @@ class IncomingRequest:
 
     # The request
 
-    def check(self) -> None:
+    def check(self, backend: Client | None = None) -> None:
         """Refuses what could not be forwarded as it is."""
         if self.method == "CONNECT":
             detail = "This proxy opens no tunnels."
         elif self.headers.get("Transfer-Encoding", "chunked").lower() != "chunked":
             detail = "The only transfer coding supported is chunked."
+        elif backend and backend.prefix and self._may_leave_prefix():
+            raise Problem("request_invalid", "The path must start with / and have no .. segment.")
         else:
             return
         self.connection.is_last_request = True  # what follows may be no request
         raise Problem("request_invalid", detail)
 
-    def check_target(self, backend: Client) -> None:
-        """Refuses a path that any server might read as leading out of the backend's prefix."""
-        if not backend.prefix or self._message.path == "*":
-            return
-        if self.path[0] != "/" or _PARENT.search(self.path):
-            raise Problem("request_invalid", "The path must start with / and have no .. segment.")
+    def _may_leave_prefix(self) -> bool:
+        """Whether any server might read the path as leading out of the backend's prefix."""
+        return self._message.path != "*" and (
+            self.path[0] != "/" or bool(_PARENT.search(self.path))
+        )
 
     @property
     def needs_no_waiting(self) -> bool:
@@ -120,6 +129,10 @@ class IncomingRequest:
     def respond(self, response: Response) -> None:
         body = response.body
         self._write_head(response.status, response.reason, response.headers, len(body), body)
+
+    def hand_over(self, work: Work) -> None:
+        """Ends the request after this work, or at once. Its present work goes on without it."""
+        self._assign(self, work)
 
     def begin_response(self, head: Head) -> None:
         """Starts a streamed response. Its pieces follow, and an empty one ends it."""

@@ -126,7 +126,7 @@ class RequestReader:
 
     def _count(self, size: int) -> None:
         more = size - self._counted_bytes
-        if not (self._buffered.has_room(more) and self._buffered.is_fair(_LARGE_HEADS, more)):
+        if not self._buffered.admits(_LARGE_HEADS, more):
             raise Overloaded("buffered")
         self._buffered.take(_LARGE_HEADS, more)
         self._counted_bytes = size

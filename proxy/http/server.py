@@ -20,7 +20,7 @@ from collections.abc import Awaitable, Callable
 from proxy.background import Job
 from proxy.errors import Overloaded, Problem
 from proxy.http.internals import RequestHead
-from proxy.http.request import IncomingRequest
+from proxy.http.request import IncomingRequest, Work
 from proxy.http.server_connection import Bounds, ServerConnection
 from proxy.http.sockets import HALF_CLOSE_S, silence_before_end_s
 from proxy.messages import Response
@@ -41,7 +41,7 @@ _Queue = OrderedDict[ServerConnection, None]  # oldest first
 class Server:
     def __init__(
         self,
-        handle: Callable[[IncomingRequest], Awaitable[None] | None],
+        handle: Callable[[IncomingRequest], Work],
         error_response: Callable[[Problem], Response],
         bounds: Bounds,
         max_connections: int,
@@ -162,7 +162,8 @@ class Server:
     def serve(self, connection: ServerConnection, head: RequestHead) -> None:
         if not self._arrived:
             self._loop.call_soon(self._start_some)
-        self._arrived.append(IncomingRequest(head, connection, len(self._busy) < self._max_streams))
+        may_stream = len(self._busy) < self._max_streams
+        self._arrived.append(IncomingRequest(head, connection, may_stream, self._assign))
         self._busy.add(connection)
         self._idle.pop(connection, None)
 
@@ -176,16 +177,20 @@ class Server:
             try:
                 work = self._handle(request)
             except Exception as error:
-                _break_off(request, error)
+                _fail(request, error, is_running=True)
                 work = None
-            if work is None:
-                self._end(request)
-            elif self._spare_tasks:
-                self._spare_tasks.pop().set_result((request, work))
-            else:
-                task = self._loop.create_task(self._keep_serving(request, work))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.remove)
+            self._assign(request, work)
+
+    def _assign(self, request: IncomingRequest, work: Work) -> None:
+        request.work = work
+        if work is None:
+            self._end(request)
+        elif self._spare_tasks:
+            self._spare_tasks.pop().set_result((request, work))
+        else:
+            task = self._loop.create_task(self._keep_serving(request, work))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.remove)
 
     async def _keep_serving(self, request: IncomingRequest, work: Awaitable[None]) -> None:
         """Serves one request after another, since waking a task is cheaper than making one."""
@@ -193,8 +198,9 @@ class Server:
             try:
                 await work
             except Exception as error:
-                _break_off(request, error)
-            self._end(request)
+                _fail(request, error, is_running=request.work is work)
+            if request.work is work:
+                self._assign(request, None)
             del request, work  # so that a waiting task keeps no body in memory
             if len(self._spare_tasks) >= _MAX_SPARE_TASKS:
                 return
@@ -212,9 +218,10 @@ class Server:
         connection.end_request(keep=request.keeps_connection)
 
 
-def _break_off(request: IncomingRequest, error: Exception) -> None:
+def _fail(request: IncomingRequest, error: Exception, *, is_running: bool) -> None:
     log.error("a request failed unexpectedly", error=describe(error))
-    request.connection.break_off()
+    if is_running:  # Otherwise its connection may be serving another request by now.
+        request.connection.break_off()
 
 
 # A batch grows with the length of the loop's last turn. A busy worker thus keeps up, while idle

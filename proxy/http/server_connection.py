@@ -174,13 +174,17 @@ class ServerConnection(Peer):
             self._unsent = data
             self._write_piece()
 
+    @property
+    def is_flushed(self) -> bool:
+        return self._flushed.is_set() and not self._unsent
+
     async def drain(self) -> None:
         """Waits until all is sent. Resets the connection if the caller reads too slowly."""
-        if self._flushed.is_set() and not self._unsent:
+        if self.is_flushed:
             return
         try:
             async with asyncio.timeout(_TIMEOUTS_PER_RESPONSE * self._timeout_s):
-                while self.is_open and (self._unsent or not self._flushed.is_set()):
+                while self.is_open and not self.is_flushed:
                     async with asyncio.timeout(self._timeout_s):
                         await self._flushed.wait()
                     self._write_piece()

@@ -50,10 +50,6 @@ class Peer(StreamSource):
         self.transport = None
         self._flushed.set()
 
-    @property
-    def is_flushed(self) -> bool:
-        return self._flushed.is_set()
-
     def write(self, data: bytes | memoryview) -> None:
         if self.transport is not None and not self.transport.is_closing():
             self.transport.write(data)

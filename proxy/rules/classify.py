@@ -55,6 +55,8 @@ _NO_HANDLER_RAN = (
 
 def classify(rule: Rule, response: Response, max_bytes: int, *, is_whole: bool = True) -> Event:
     """What the backend's response means. Its body is read only up to `max_bytes`, once decoded."""
+    if response.status < 400 and not rule.outcomes:  # Most responses. Their bodies cannot matter.
+        return _by_status(rule, response)
     content = Content(response, max_bytes, is_whole)
     if outcome := first_match(rule.outcomes, content):
         event = _EVENTS[outcome.then]
@@ -68,7 +70,9 @@ def classify(rule: Rule, response: Response, max_bytes: int, *, is_whole: bool =
 
 def reads_body(rule: Rule, status: int) -> bool:
     """Whether `classify` may decode or parse the body, which is slow if that is large."""
-    return _may_have_known_body(rule, status) or any(each.reads_body for each in rule.outcomes)
+    if rule.outcomes and any(each.reads_body for each in rule.outcomes):
+        return True
+    return _may_have_known_body(rule, status)
 
 
 def _may_have_known_body(rule: Rule, status: int) -> bool:
@@ -99,7 +103,7 @@ def _by_status(rule: Rule, response: Response) -> Event:
     status, stored, doubted = response.status, rule.store_statuses, rule.doubt_statuses
     if status in doubted:
         return Event.LOSE_TRACK
-    if doubted.has_server_errors and status in _TIMEOUTS and not stored.names(status):
+    if status in _TIMEOUTS and doubted.has_server_errors and not stored.names(status):
         return Event.LOSE_TRACK
     if status in stored:
         return Event.SUCCEED

@@ -213,9 +213,8 @@ class Attempts:
     async def _write_results(self, results: list[AttemptResult]) -> list[bool]:
         by_event: dict[Event, list[AttemptResult]] = {}
         for each in sorted(results, key=lambda each: each.claim.id):
-            by_event.setdefault(ending(each.event, is_takeover=each.claim.is_takeover), []).append(
-                each
-            )
+            event = ending(each.event, is_takeover=each.claim.is_takeover)
+            by_event.setdefault(event, []).append(each)
         changed = set()
         for event, batch in by_event.items():
             written = await self._database.fetch_at_once(*self._statement_for(event, batch))

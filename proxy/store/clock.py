@@ -14,6 +14,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -29,13 +30,9 @@ TOLERANCE_S = 1.0
 MAX_MARGINS = 16  # Arbitrary. Beyond it the oldest two are merged, which only delays expiry.
 
 # Unlike time.monotonic(), it runs on while the machine is suspended.
-_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+steady_time = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 _Fetch = Callable[..., Awaitable[Sequence[Any]]]
-
-
-def steady_time() -> float:
-    return time.clock_gettime(_STEADY)
 
 
 class Offset(NamedTuple):

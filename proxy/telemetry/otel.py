@@ -3,7 +3,7 @@
 Whatever the SDK raises costs a span, and never a payment.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy.telemetry.logs import describe, log
-from proxy.telemetry.traces import NO_TRACE, Trace, Tracer
+from proxy.telemetry.traces import NO_TRACE, Result, Trace, Tracer
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
@@ -62,8 +62,7 @@ class _OtelTrace(Trace):
     def __init__(self, tracer: trace.Tracer, root: trace.Span, propagates: bool) -> None:
         self._tracer, self._root, self._propagates = tracer, root, propagates
 
-    @contextmanager
-    def span(self, name: str) -> Iterator[bytes | None]:
+    async def span(self, name: str, step: Awaitable[Result]) -> Result:
         span: trace.Span = trace.INVALID_SPAN
         carrier: dict[str, str] = {}
         with _harmless():
@@ -72,8 +71,9 @@ class _OtelTrace(Trace):
             )
             if self._propagates:
                 _PROPAGATOR.inject(carrier, trace.set_span_in_context(span))
+        self.traceparent = carrier.get("traceparent", "").encode() or None
         try:
-            yield carrier.get("traceparent", "").encode() or None
+            return await step
         except Exception as error:
             with _harmless():
                 span.set_status(trace.StatusCode.ERROR, type(error).__name__)

@@ -1,17 +1,18 @@
 """Optional traces. When they are off, no span is made."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Mapping
+from typing import TypeVar
 
-_NO_SPAN = nullcontext(None)
+Result = TypeVar("Result")
 
 
 class Trace:
     """One guarded request's trace. This base class records nothing."""
 
-    def span(self, name: str) -> AbstractContextManager[bytes | None]:
-        """A step. Entering it gives the `traceparent` for calls made within it."""
-        return _NO_SPAN
+    traceparent: bytes | None = None  # for calls that are made within the current span
+
+    def span(self, name: str, step: Awaitable[Result]) -> Awaitable[Result]:
+        return step
 
     def end(self, outcome: str, status: int | None) -> None:
         pass

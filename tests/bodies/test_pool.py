@@ -186,6 +186,7 @@ async def test_a_body_that_came_with_its_head_is_refused_before_it_is_examined(i
             )
         ),
         may_stream=True,
+        assign=None,
     )
     intake = Intake(inspector, None, Client("http://127.0.0.1"), settings)
     reservation = Reservation(Capacity(100, 100 * MB), rule, Sources(headers, "", {}))

@@ -5,7 +5,7 @@ from signal import SIGCONT, SIGSTOP
 
 import pytest
 
-from tests.rig import Gate, answer, eventually, half_answer, raw, reset, sql
+from tests.rig import Connection, Gate, answer, eventually, half_answer, raw, reset, sql
 
 SHORT_LEASE = {"lease": "1s"}
 
@@ -46,6 +46,26 @@ async def test_an_idle_connection_is_not_reused_past_keepalive(start, backend):
             await eventually(backend.ledger[-1].writer.is_closing)
         await proxy.pay(f"second {keepalive}")
         assert backend.connections - before == (1 if is_reused else 2)
+
+
+@pytest.mark.parametrize("late_result", [answer(201, b"late"), reset], ids=["success", "reset"])
+async def test_a_late_result_does_not_touch_the_next_request_on_its_connection(
+    start, backend, database_url, late_result
+):
+    routes = [{"path": "/payments", "timeout": "50ms"}, {"path": "/patient", "timeout": "1h"}]
+    proxy = await start(routes=routes)
+    backend.script(first := Gate(late_result), second := Gate(answer(201, b"second")))
+    async with Connection(proxy.port) as connection:
+        connection.send("POST", "/payments", {"Idempotency-Key": "first"})
+        assert (await connection.reply()).code == "upstream_timeout"
+        await first.reached()
+        connection.send("POST", "/patient", {"Idempotency-Key": "second"})
+        await second.reached()
+        first.open()
+        ended = "SELECT key FROM idempotency_records WHERE state <> 'in_flight'"
+        await eventually(lambda: sql(database_url, ended))
+        second.open()
+        assert (await connection.reply()).body == b"second"
 
 
 async def test_an_attempt_outlives_its_caller_and_many_leases(start, backend, database_url):

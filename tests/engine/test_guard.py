@@ -20,9 +20,33 @@ from tests.rig import PATIENCE, eventually, sql
 from tests.rules.support import UUID, identity, key_scheme, rule, sources
 
 
-class Engine:
-    """A forwarder to a backend that is a list."""
+class Forwarder:
+    """To a backend that is a list."""
 
+    def __init__(self, engine):
+        self.engine, self.has_replied = engine, False
+
+    @property
+    def has_caller_left(self):
+        return self.engine.has_caller_left
+
+    async def forward(self, attempt, _not_after):
+        engine = self.engine
+        mishap = engine.mishaps.pop(0) if engine.mishaps else None
+        self.was_sent = not isinstance(mishap, NotSent)
+        if self.was_sent:
+            engine.ledger.append(attempt)
+            await engine.is_open.wait()
+        if mishap:
+            raise mishap
+        return Response(201, [], attempt.encode())
+
+    def reply(self, reply):
+        if not self.has_replied:
+            self.has_replied, self.first_reply = True, reply
+
+
+class Engine:
     def __init__(self, store):
         inspector = BodyInspector(store, ParsingPool(), 10**6)
         self.attempts, self.capacity = RunningAttempts(store, inspector), Capacity(1000, 10**6)
@@ -31,16 +55,6 @@ class Engine:
         self.has_caller_left = False
         self.is_open = asyncio.Event()
         self.is_open.set()
-
-    async def forward(self, attempt, _traceparent, _not_after):
-        mishap = self.mishaps.pop(0) if self.mishaps else None
-        self.was_sent = not isinstance(mishap, NotSent)
-        if self.was_sent:
-            self.ledger.append(attempt)
-            await self.is_open.wait()
-        if mishap:
-            raise mishap
-        return Response(201, [], attempt.encode())
 
     async def pay(self, key, its_rule=None, body=b"1", **headers):
         its_rule = its_rule or rule()
@@ -51,7 +65,8 @@ class Engine:
         try:
             reservation.reserve_slot()
             call = GuardedRequest(its_rule, request, who, digest, {}, reservation, NO_TRACE, {})
-            return await self.guard.handle(call, self)
+            await self.guard.handle(call, forwarder := Forwarder(self))
+            return forwarder.first_reply
         finally:
             reservation.release()
 

@@ -7,6 +7,7 @@ import resource
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,7 +91,7 @@ def test_a_refusal_does_not_keep_its_request_for_the_garbage_collector():
         try:
             raise Overloaded("parsing")
         except Overloaded as error:
-            reply = _refusal(error)
+            reply = _refusal(error, SimpleNamespace(headers={}), None)
         return reply
 
     alive = weakref.ref(request := Request())

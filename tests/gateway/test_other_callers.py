@@ -218,6 +218,16 @@ async def test_a_browser_gets_a_page_and_an_outage_can_be_forwarded(start, backe
     assert json.loads(backend.ledger[0].body)["amount"] == 1000
 
 
+async def test_a_known_rival_is_not_forwarded_when_the_database_fails(start, backend, link):
+    proxy = await start(defaults={"on_outage": "forward"}, database={"url": link.url})
+    await proxy.pay("order-1", caller="old")
+    freeing_the_claim = link.hold(b"USING clock, batch")
+    duplicate = asyncio.create_task(proxy.pay("order-1", caller="new"))
+    await freeing_the_claim.sprung()
+    await link.cut()
+    assert ((await duplicate).code, len(backend.ledger)) == ("database_unavailable", 1)
+
+
 async def test_a_known_duplicate_is_not_forwarded_when_the_database_fails(start, backend, link):
     proxy = await start(defaults={"on_outage": "forward"}, database={"url": link.url})
     backend.script(answer(201, bytes(2**20)))  # A large response is read in a second statement.

@@ -146,8 +146,13 @@ async def test_no_variable_stops_the_start_or_a_step(monkeypatch, collector, nam
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url + "\n")
     monkeypatch.setenv(name, value)
     tracer = tracers.start()
-    with tracer.begin("POST", "payments", CONTEXT).span("forward") as traceparent:
-        assert traceparent is None or (name != "OTEL_PROPAGATORS" and TRACE.encode() in traceparent)
+    trace = tracer.begin("POST", "payments", CONTEXT)
+
+    async def step():
+        return trace.traceparent
+
+    traceparent = await trace.span("forward", step())
+    assert traceparent is None or (name != "OTEL_PROPAGATORS" and TRACE.encode() in traceparent)
     await asyncio.to_thread(tracer.close)
     assert {export.path for export in collector.ledger} <= {"/v1/traces"}
 
@@ -157,12 +162,15 @@ async def test_a_failing_sdk_fails_no_step_and_hides_no_error(monkeypatch, colle
     def fail(*_, **__):
         raise RuntimeError
 
+    async def step():
+        raise KeyError
+
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     tracer = tracers.start()
     begun = tracer.begin("POST", "payments", CONTEXT)
     monkeypatch.setattr(f"opentelemetry.sdk.trace.{failing}", fail)
     for trace in (begun, tracer.begin("POST", "payments", CONTEXT)):
-        with pytest.raises(KeyError), trace.span("forward"):
-            raise KeyError
+        with pytest.raises(KeyError):
+            await trace.span("forward", step())
         trace.end("forwarded", 201)
     await asyncio.to_thread(tracer.close)
