@@ -1,6 +1,7 @@
 """An open-loop load: callers pay on a schedule, whether or not earlier ones were answered.
 
-It uses bare sockets and never copies a body, so that the machine's time goes to the contender.
+It uses bare sockets, never copies a body, and makes two system calls for a small payment. So the
+machine's time goes to the contender.
 """
 
 import errno
@@ -44,6 +45,7 @@ class _Try:
     unsent: list
     connection: socket.socket | None  # None once it is over
     received: bytes = b""
+    events: int = selectors.EVENT_READ  # those that its connection is registered for
 
 
 class Crowd:
@@ -68,7 +70,8 @@ class Crowd:
         place = payment.PLACE_OF_KEY.encode()
         self._bodies = [body.encode().split(place) for body in bodies or payment.payouts()]
         self._selector = selectors.DefaultSelector()
-        self._idle, self._open, self._retries = [], deque(), deque()
+        self._idle, self._open, self._retries = {}, deque(), deque()
+        self._busy = {}  # each connection's try
         self._began = self._now = 0.0
 
     def run(self, rates):
@@ -80,19 +83,22 @@ class Crowd:
                 rate = rates[int(now)]
                 owed = min(owed + rate * (now - self._now), 1 + rate * _MAX_LAG_S)
                 self._now = now
-                while owed >= 1 and len(self._selector.get_map()) < self._max_connections:
+                for ready, events in self._selector.select(0):
+                    if this := self._busy.get(ready.fileobj):
+                        self._serve(this, events)
+                    else:  # The contender has closed an idle connection.
+                        del self._idle[ready.fileobj]
+                        self._close(ready.fileobj)
+                while owed >= 1 and len(self._busy) < self._max_connections:
                     self._begin()
                     owed -= 1
-                for ready, events in self._selector.select(0):
-                    self._serve(ready.data, events)
                 while self._open and self._open[0].began + self._patience_s < now:
                     if (late := self._open.popleft()).connection:
                         self._end(late, "gave_up")
                 time.sleep(max(began + now + _TICK_S - time.monotonic(), 0))
         finally:
-            for connection in (*self._idle, *(each.connection for each in self._open)):
-                if connection:
-                    connection.close()
+            for connection in (*self._idle, *self._busy):
+                connection.close()
             self._selector.close()
 
     def _begin(self):
@@ -109,25 +115,23 @@ class Crowd:
         # By the real clock, so that a stall of this process does not use up a caller's patience.
         this = _Try(number, count + 1, key, time.monotonic() - self._began, unsent, connection)
         self._open.append(this)
-        self._selector.register(this.connection, selectors.EVENT_READ, this)
+        self._busy[connection] = this
         self.seconds[int(self._now)]["offered"] += 1
         self._serve(this, selectors.EVENT_WRITE)
 
     def _connection(self):
-        while self._idle:
-            connection = self._idle.pop()
-            try:
-                connection.recv(1, socket.MSG_PEEK)
-            except BlockingIOError:  # the contender has not closed it
-                return connection
-            except OSError:
-                pass
-            connection.close()
+        if self._idle:
+            return self._idle.popitem()[0]
         connection = socket.socket()
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.connect_ex(self._address)  # a failure shows when it is used
+        self._selector.register(connection, selectors.EVENT_READ)
         return connection
+
+    def _close(self, connection):
+        self._selector.unregister(connection)
+        connection.close()
 
     def _serve(self, this, events):
         try:
@@ -150,7 +154,9 @@ class Crowd:
         if this.unsent:
             this.unsent[0] = this.unsent[0][sent:]
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if this.unsent else 0)
-        self._selector.modify(this.connection, events, this)
+        if events != this.events:
+            self._selector.modify(this.connection, events)
+            this.events = events
 
     def _receive(self, this):
         if not (data := this.connection.recv(65536)):
@@ -169,11 +175,11 @@ class Crowd:
 
     def _end(self, this, how, *, keep=False):
         self.seconds[int(self._now)][how] += 1
-        self._selector.unregister(this.connection)
+        del self._busy[this.connection]
         if keep:
-            self._idle.append(this.connection)
+            self._idle[this.connection] = None
         else:
-            this.connection.close()
+            self._close(this.connection)
         this.connection = None
         if how not in ("answered", "wrong") and this.count < self._tries:
             self._retries.append((self._now + self._pause_s, this.number, this.count))
