@@ -159,19 +159,14 @@ def integer(least: int, most: int, title: str = "whole number") -> GetPydanticSc
     return parsed(parse, title, type="integer", minimum=least, maximum=most)
 
 
-def _boolean(text: str) -> bool:
-    if (value := _BOOLEANS.get(text.strip().lower())) is None:
-        raise ValueError(f"expected true or false{did_you_mean(text, ('true', 'false'))}")
-    return value
+def _boolean(text: str, *words: str) -> bool | str:
+    value = _BOOLEANS.get(text.strip().lower())
+    return chosen(text, ("true", "false", *words)) if value is None else value
 
 
 def boolean_or(word: str) -> GetPydanticSchema:
-    def parse(text: str) -> bool | str:
-        value = _BOOLEANS.get(text.strip().lower())
-        return chosen(text, ("true", "false", word)) if value is None else value
-
-    title = f"true, false or {word}"
-    return parsed(parse, title, type=["boolean", "string"], enum=[True, False, word])
+    schema = {"type": ["boolean", "string"], "enum": [True, False, word]}
+    return parsed(lambda text: _boolean(text, word), f"true, false or {word}", **schema)
 
 
 def _seconds(text: str, also: str = "") -> float:

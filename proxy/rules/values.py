@@ -84,7 +84,9 @@ def _parse_without_quoting(parse: Callable[[str], T], text: str, expected: str) 
 
 
 def _pattern(text: str) -> PathPattern:
-    pattern = _parse_without_quoting(PathPattern.parse, text, "a path pattern such as /pay/{id}")
+    pattern = _parse_without_quoting(
+        PathPattern.parse, text, "a path pattern such as /payment/{id}/refund"
+    )
     if not text.isprintable():
         raise ValueError("expected a path with no invisible characters")
     # As plain text these would match nothing, and leave the route unguarded.

@@ -32,7 +32,7 @@ def loaded(write):
 
 @pytest.fixture
 def refused(loaded, tmp_path):
-    """The faults of a file's text, one a line, each starting with its line number."""
+    """The errors of a file's text, one a line, each starting with its line number."""
 
     def refused(content, flags=UPSTREAM):
         with pytest.raises(ConfigError) as caught:

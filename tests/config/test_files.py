@@ -62,7 +62,7 @@ def test_a_missing_file(tmp_path, name, why):
         load(tmp_path / name)
 
 
-def test_all_faults_come_at_once_in_line_order(refused):
+def test_all_errors_come_at_once_in_line_order(refused):
     said = refused("""\
         routes:
           - path: /pay
@@ -209,6 +209,6 @@ ROUTE = RULE.map(lambda fields: {"path": "/pay", **fields})
     suppress_health_check=list(HealthCheck),
 )
 @given(fields_of(SCHEMA), RULE | ANYTHING, ROUTE | st.lists(ROUTE | ANYTHING, max_size=2))
-def test_any_shape_gives_rules_or_faults(loaded, top, defaults, routes):
+def test_any_shape_gives_rules_or_errors(loaded, top, defaults, routes):
     with contextlib.suppress(ConfigError):
         assert loaded(json.dumps({"defaults": defaults, "routes": routes, **top})).rules

@@ -196,7 +196,7 @@ def test_each_preset_loads_with_no_warning(loaded, name):
         ("pooler: true", "belongs under database"),
     ],
 )
-def test_a_mistake_is_one_fault_on_its_line(refused, line, expected):
+def test_a_mistake_is_one_error_on_its_line(refused, line, expected):
     [said] = refused("routes:\n  - path: /pay/{id}\n    " + line).splitlines()
     assert said.startswith(f"3: routes[0].{line.partition(':')[0]}")
     assert expected in said
@@ -215,7 +215,7 @@ def test_a_default_that_does_not_suit_a_route_names_both(refused):
     assert said.endswith("(for the route at 4)")
 
 
-def test_a_faulty_field_raises_no_second_fault_elsewhere(refused):
+def test_an_invalid_field_raises_no_second_error_elsewhere(refused):
     said = refused("routes: [{path: /pay, scope: auth:X-Account, authorize: /whoami}]")
     assert said.startswith("1: routes[0].authorize:")
     assert "\n" not in said

@@ -95,9 +95,9 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
         (f"probe: {{{SQL} \"SELECT '{{key}}'\"}}", "write it bare"),
     ],
 )
-def test_faults(refused, fields, expected):
-    [fault] = refused(route(fields)).splitlines()
-    assert expected in fault
+def test_errors(refused, fields, expected):
+    [error] = refused(route(fields)).splitlines()
+    assert expected in error
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_faults(refused, fields, expected):
         "scope: [], scope_required: with_cookies",
     ],
 )
-def test_no_fault(loaded, fields):
+def test_no_error(loaded, fields):
     assert loaded(route(fields)).warnings == ()
 
 
@@ -170,15 +170,15 @@ def test_a_variable_named_file_keeps_its_default(loaded):
 def test_a_file_that_cannot_be_used_is_named(refused, tmp_path, content, expected):
     if content:
         (tmp_path / "drain").write_bytes(content)
-    [fault] = refused("drain: ${file:drain}").splitlines()
-    assert "the file drain" in fault
-    assert expected in fault
+    [error] = refused("drain: ${file:drain}").splitlines()
+    assert "the file drain" in error
+    assert expected in error
 
 
 @pytest.mark.parametrize(
     "field", ["ttl", "scope", "lookup", "mode", "doubt_statuses", "name", "key", "methods"]
 )
-def test_no_fault_quotes_a_files_text(refused, tmp_path, field):
+def test_no_error_quotes_a_files_text(refused, tmp_path, field):
     (tmp_path / "secret").write_text("hunter2\x01")
     assert "hunter2" not in refused(route(f"{field}: '${{file:secret}}'"))
 
@@ -194,7 +194,7 @@ def test_a_no_break_space_changes_nothing_or_is_named(loaded, at):
     try:
         assert scope(f"{GOOD[:at]}\xa0{GOOD[at + 1 :]}") == scope(GOOD)
     except ConfigError as error:
-        named = [fault.place.line for fault in error.diagnostics if "U+00A0" in fault.message]
+        named = [each.place.line for each in error.diagnostics if "U+00A0" in each.message]
         assert named == [GOOD.count("\n", 0, at) + 1]
 
 

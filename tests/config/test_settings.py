@@ -123,7 +123,7 @@ def test_flags_beat_variables_which_beat_the_file(loaded, monkeypatch):
     assert (settings.admin.listen.host, settings.upstream.url) == ("file", "http://flag")
 
 
-def test_a_fault_names_its_flag_or_variable(refused, monkeypatch):
+def test_an_error_names_its_flag_or_variable(refused, monkeypatch):
     monkeypatch.setenv("IDEMPOTENCY_PROXY_DATABASE_URL", "")
     flag, variable = refused("watch: true", {"upstream": "ftp://b"}).splitlines()
     assert flag.startswith("--upstream: expected")
