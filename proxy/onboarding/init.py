@@ -1,19 +1,20 @@
 """The `init` command: turns an API's operations into a short configuration file.
 
-`from_description` makes a draft. What most operations share goes in `defaults`, and each route
-states only how it differs. In a large API, the routes that do not differ are folded into a few
-wildcards. `generate_config` renders the draft as commented YAML, and loads the result to make sure
-that it is valid. `run`, at the end, is the command.
+`_draft` decides on the rules. What most operations share goes in `defaults`, and each route states
+only how it differs. In a large API, the routes that do not differ are folded into a few wildcards.
+`generate_config` renders the draft as commented YAML, and loads the result to make sure that it is
+valid. `run`, at the end, is the command.
 """
 
 import gc
+import posixpath
 import tempfile
 import textwrap
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import takewhile
+from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,8 +24,8 @@ from proxy.config import ConfigError, load
 from proxy.config.loader import SettingsWithOrigins, load_with_origins
 from proxy.errors import printable
 from proxy.onboarding.files import BadInput, to_yaml
-from proxy.onboarding.init_operations import WRITES, ApiSummary, Parameter, WriteOperation
-from proxy.onboarding.openapi import Description, fields, narrowest_first, text
+from proxy.onboarding.init_operations import ApiSummary, Operation
+from proxy.onboarding.openapi import WRITES, Description
 from proxy.rules.paths import PathPattern
 from proxy.rules.routing import match
 from proxy.rules.selectors import Selector
@@ -34,110 +35,100 @@ USUAL_SCOPE = ["header:Authorization", "header:X-API-Key", "header:API-Key"]
 
 # These limits are arbitrary. They keep the file short enough for a person to review.
 _MAX_LISTED = 30  # With more routes than this, those with no overrides are folded.
-_MAX_EXCEPTIONS = 80  # With more that have overrides, `required` alone earns no route.
+_MAX_EXCEPTIONS = 80  # With more that have overrides, the fields in `_EXPENDABLE` are dropped.
 _MAX_NOTES, _MAX_NOTE_LENGTH = 12, 400
 _MAX_NAMED = 4  # How many routes a note names.
 _MAX_PREFIXES = 4  # With more first segments, one wildcard covers them all.
 
+# The overrides that a large API can do without, the least important first, each with its note.
+_EXPENDABLE = {
+    "remember": "Too many routes have an order's reference to list them. Add `remember` to those "
+    "that move money.",
+    "required": "Too many routes demand a key to list them, so a request with none goes to the "
+    "backend unguarded. Add `required: true` routes for those that move money.",
+}
+_NO_DESCRIPTION = (
+    "Without a description, every write that has a key is guarded. Check `key` and `scope`, and "
+    "list the routes that must have a key."
+)
 
-@dataclass
-class Draft:
-    defaults: dict[str, Any] = field(default_factory=dict)
-    routes: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-class _Overrides(NamedTuple):
-    """How an operation differs from `defaults`."""
-
-    key: tuple[str, ...] = ()
-    required: bool = False
-    namespace: str = ""
-    mode: str = ""
-    order: str = ""  # The selector to remember under that name.
+Fields = dict[str, Any]  # As they are written in the file.
+Routes = dict[tuple[PathPattern, str], Fields]  # The overrides for each path and method.
 
 
-_OverridesByRoute = dict[tuple[PathPattern, str], _Overrides]  # by path and method
+class Draft(NamedTuple):
+    defaults: Fields
+    routes: list[Fields]
+    notes: list[str]
 
 
-def without_description(has_preset: bool) -> Draft:
-    if has_preset:
-        return Draft()
-    note = (
-        "Without a description, every write that has a key is guarded. Check `key` and "
-        "`scope`, and list the routes that must have a key."
-    )
-    return Draft({"key": USUAL_KEY, "scope": USUAL_SCOPE}, [], [note])
-
-
-def from_description(api: ApiSummary, base: SettingsWithOrigins, has_preset: bool) -> Draft:
+def _draft(api: ApiSummary, base: SettingsWithOrigins, has_preset: bool) -> Draft:
     """Draft the rules. `base` is the configuration with only the upstream and the preset set."""
-    draft = Draft(notes=list(api.notes))
-    operations = _without_upstream_path(
-        urlsplit(base.settings.upstream.url).path, api.operations, draft
-    )
+    notes, prefix = list(dict.fromkeys(api.notes)), urlsplit(base.settings.upstream.url).path
+    operations = _without_upstream_path(prefix, api.operations, notes)
     token_endpoints = [each for each in operations if each.issues_tokens]
     operations = [each for each in operations if not each.issues_tokens]
     if api.authorization_changes:
-        draft.notes += _advice_on_tokens(operations)
+        notes += _advice_on_tokens(operations)
     keys = [each.key for each in operations if each.key]
-    # A tie goes to a header, whatever the order of the file.
-    names = sorted(map(str, keys), key=lambda name: (not name.startswith("header:"), name))
-    usual = [name for name, _ in Counter(names).most_common(1)] or USUAL_KEY
     scope = sorted(api.scope.values())
+    defaults: Fields
     if has_preset:
         scheme = base.settings.rules[0].key_scheme
-        if not set(map(Selector.parse, scope)) <= set(scheme.scope):
-            draft.defaults["scope"] = scope
+        is_in_preset = set(map(Selector.parse, scope)) <= set(scheme.scope)
+        defaults = {} if is_in_preset else {"scope": scope}
         usual = [str(each) for each in scheme.key]
         operations = [each for each in operations if not _is_covered(each, base)]
     else:
-        draft.defaults = {"key": usual, "required": False, "scope": scope or USUAL_SCOPE}
+        # A tie for the commonest key goes to a header, whatever the order of the file.
+        names = sorted(map(str, keys), key=lambda name: (not name.startswith("header:"), name))
+        usual = [mode(names)] if names else USUAL_KEY
+        defaults = {"key": usual, "required": False, "scope": scope or USUAL_SCOPE}
         if not scope:
-            draft.notes.append("It does not say who is calling. Check `scope`.")
-    if (longest := max(map(_max_length, keys), default=0)) > 255:
-        draft.defaults["max_key_length"] = longest
+            notes.append("It does not say who is calling. Check `scope`.")
+    if (longest := max((each.max_length for each in keys), default=0)) > 255:
+        defaults["max_key_length"] = longest
     if keyless := sum(each.key is None for each in operations):
         among = f"{len(operations)} operations{' outside the preset' if has_preset else ''}"
-        draft.notes.append(
+        notes.append(
             f"It names no key for {keyless} of {among}. Those are guarded only when a request has "
             f"one in {' or '.join(usual)}."
         )
 
-    by_route = _overrides_by_route(operations, usual)
+    routes = _routes(operations, set(map(Selector.parse, usual)))
     if token_endpoints:
         paths = dict.fromkeys(each.pattern.text for each in token_endpoints)
-        draft.notes.append(
+        notes.append(
             "Routes that seem to issue access tokens are off, so that no token is stored or "
             f"replayed. Check that they move no money: {', '.join(paths)}"
         )
-        by_route |= {
-            (each.pattern, each.method): _Overrides(mode="off") for each in token_endpoints
-        }
-    if len(by_route) > _MAX_LISTED:
-        by_route = _folded(by_route, draft)
-    if not has_preset and all(each.required or each.mode for each in by_route.values()):
-        del draft.defaults["required"]  # it is the built-in default
-    draft.routes = _routes(by_route, None if has_preset else draft.defaults.get("required", True))
-    return draft
+        routes |= {(each.pattern, each.method): {"mode": "off"} for each in token_endpoints}
+    if len(routes) > _MAX_LISTED:
+        routes = _folded(routes, notes)
+    if not has_preset and all("required" in each or "mode" in each for each in routes.values()):
+        del defaults["required"]  # It is true unless the file says otherwise.
+    # A preset has its own idea of `required`, so then every route states it.
+    inherited = None if has_preset else defaults.get("required", True)
+    return Draft(defaults, list(_as_written(routes, inherited)), notes)
 
 
 def _without_upstream_path(
-    prefix: str, operations: list[WriteOperation], draft: Draft
-) -> list[WriteOperation]:
+    prefix: str, operations: list[Operation], notes: list[str]
+) -> list[Operation]:
     """The proxy puts the upstream's path before each request's, so callers leave it out."""
-    outside = [each for each in operations if not f"{each.pattern.text}/".startswith(f"{prefix}/")]
-    if not prefix or not all(each.issues_tokens for each in outside):
-        return operations
-    draft.notes.append(f"upstream.url ends in {prefix}, so callers and routes leave that out.")
-    return [
-        each._replace(pattern=PathPattern.parse(each.pattern.text.removeprefix(prefix) or "/"))
-        for each in operations
-        if each not in outside
-    ]
+    inside = []
+    for each in operations:
+        if f"{each.pattern.text}/".startswith(f"{prefix}/"):
+            path = each.pattern.text.removeprefix(prefix) or "/"
+            inside.append(replace(each, pattern=PathPattern.parse(path)))
+        elif not each.issues_tokens:
+            return operations  # The description's paths do not include the upstream's.
+    if prefix:
+        notes.append(f"upstream.url ends in {prefix}, so callers and routes leave that out.")
+    return inside
 
 
-def _advice_on_tokens(operations: list[WriteOperation]) -> Iterator[str]:
+def _advice_on_tokens(operations: list[Operation]) -> Iterator[str]:
     """`jwt:` refuses every request that has no token, so it is advised only where all have one."""
     risk = (
         "Authorization may change between a payment and its retry, which is caught only if the "
@@ -157,7 +148,7 @@ def _advice_on_tokens(operations: list[WriteOperation]) -> Iterator[str]:
         )
 
 
-def _is_covered(operation: WriteOperation, base: SettingsWithOrigins) -> bool:
+def _is_covered(operation: Operation, base: SettingsWithOrigins) -> bool:
     """Whether a route that the preset lists matches this operation and reads its key."""
     rules = base.settings.rules
     found = match(rules, operation.method, "/" + "/".join(operation.pattern.filled("1")))
@@ -166,108 +157,91 @@ def _is_covered(operation: WriteOperation, base: SettingsWithOrigins) -> bool:
     return operation.key is None or Selector.parse(str(operation.key)) in found.rule.key_scheme.key
 
 
-def _max_length(key: Parameter) -> int:
-    written = text((key.spec | fields(key.spec.get("schema"))).get("maxLength")).removesuffix(".0")
-    return int(written) if written.isdecimal() and len(written) < 6 else 0
-
-
-def _overrides_by_route(operations: list[WriteOperation], usual: list[str]) -> _OverridesByRoute:
+def _routes(operations: list[Operation], usual_keys: set[Selector]) -> Routes:
     """Operations whose paths differ only in their parameters' names share one route."""
-    by_default = set(map(Selector.parse, usual))
-    reads_body = any(each.source == "body" for each in by_default)
-    by_shape: dict[str, PathPattern] = {}
-    alike: dict[tuple[PathPattern, str], list[WriteOperation]] = {}
+    patterns: dict[str, PathPattern] = {}
+    groups = defaultdict(list)
     for each in operations:
-        pattern = by_shape.setdefault(each.pattern.shape, each.pattern)
-        alike.setdefault((pattern, each.method), []).append(each)
-    by_route = {}
-    for place, group in alike.items():
+        pattern = patterns.setdefault(each.pattern.shape, each.pattern)
+        groups[pattern, each.method].append(each)
+    reads_body = any(each.source == "body" for each in usual_keys)
+    routes: Routes = {}
+    for (pattern, method), group in groups.items():
+        overrides = routes[pattern, method] = {}
         keys = {Selector.parse(str(each.key)): str(each.key) for each in group if each.key}
-        by_route[place] = _Overrides(
-            () if keys.keys() <= by_default else tuple(keys.values()),
-            all(each.key and each.key.is_required for each in group),
-            # A body that holds only a key may be naming an earlier request, as in "cancel by key".
-            # A namespace keeps it from colliding with that request's record.
-            "path:**" if all(each.has_only_key for each in group) else "",
-            # Looking for a key in an upload would hold all of it in memory.
-            "off" if reads_body and not keys and all(each.is_upload for each in group) else "",
-            # A path selector fits only if the route names its parameters as the operation does.
-            group[0].order if group[0].pattern.text == place[0].text else "",
-        )
-    return by_route
-
-
-def _folded(by_route: _OverridesByRoute, draft: Draft) -> _OverridesByRoute:
-    """Replace the routes that have no overrides with a few that end in `/**`."""
-    if _count_with_overrides(by_route) > _MAX_EXCEPTIONS and any(
-        each.order for each in by_route.values()
-    ):
-        by_route = {place: each._replace(order="") for place, each in by_route.items()}
-        draft.notes.append(
-            "Too many routes have an order's reference to list them. Add `remember` to those that "
-            "move money."
-        )
-    if _count_with_overrides(by_route) > _MAX_EXCEPTIONS:
-        by_route = {
-            place: overrides._replace(required=False) for place, overrides in by_route.items()
-        }
-        draft.notes.append(
-            "Too many routes demand a key to list them, so a request with none goes to the backend "
-            "unguarded. Add `required: true` routes for those that move money."
-        )
-    kept = {place: overrides for place, overrides in by_route.items() if overrides != _Overrides()}
-    groups: dict[str | None, list[tuple[PathPattern, str]]] = {}
-    for pattern, method in by_route:
-        if (pattern, method) not in kept:
-            groups.setdefault(next(iter(pattern.literals), None), []).append((pattern, method))
-    if len(groups) > _MAX_PREFIXES:
-        groups = {None: [place for group in groups.values() for place in group]}
-    for group in groups.values():
-        columns = zip(*(each.text.split("/")[1:] for each, _ in group), strict=False)
-        shared = takewhile(lambda column: len(set(column)) == 1 and column[0] != "**", columns)
-        rest = PathPattern.parse("/".join(["", *(column[0] for column in shared), "**"]))
-        is_one_path = len({pattern for pattern, _ in group}) == 1
-        kept |= {
-            (pattern if is_one_path else rest, method): _Overrides() for pattern, method in group
-        }
-    # A route is not folded if a route with overrides would then match its requests.
-    differing = [place for place, overrides in kept.items() if overrides != _Overrides()]
-    return kept | {
-        (pattern, method): overrides
-        for (pattern, method), overrides in by_route.items()
-        if any(method == its and other.overlaps(pattern) for other, its in differing)
-    }
-
-
-def _count_with_overrides(by_route: _OverridesByRoute) -> int:
-    return sum(each != _Overrides() for each in by_route.values())
-
-
-def _routes(by_route: _OverridesByRoute, is_required: bool | None) -> list[dict[str, Any]]:
-    """The routes as they are written, narrowest first.
-
-    `is_required` is the value of `required` in `defaults`. With a preset it is None, and every
-    route states its own.
-    """
-    methods: dict[tuple[PathPattern, _Overrides], list[str]] = {}
-    for (pattern, method), overrides in by_route.items():
-        methods.setdefault((pattern, overrides), []).append(method)
-    routes = []
-    for pattern, overrides in sorted(methods, key=lambda pair: narrowest_first(pair[0])):
-        route: dict[str, Any] = {"path": pattern.text}
-        if (listed := sorted(methods[pattern, overrides], key=WRITES.index)) != ["POST"]:
-            route["methods"] = listed
-        if overrides.required != is_required and overrides.mode != "off":
-            route["required"] = overrides.required
-        others = {
-            "key": list(overrides.key),
-            "namespace": overrides.namespace,
-            "mode": overrides.mode,
-        }
-        if overrides.order and overrides.mode != "off":
-            route["remember"] = {"order": overrides.order}
-        routes.append(route | {name: value for name, value in others.items() if value})
+        if reads_body and not keys and all(each.is_upload for each in group):
+            overrides["mode"] = "off"  # Looking for a key in an upload would hold it in memory.
+            continue
+        if all(each.key and each.key.is_required for each in group):
+            overrides["required"] = True
+        # A path selector fits only if the route names its parameters as the operation does.
+        if group[0].order and group[0].pattern.text == pattern.text:
+            overrides["remember"] = {"order": group[0].order}
+        if keys.keys() - usual_keys:
+            overrides["key"] = list(keys.values())
+        # A body that holds only a key may be naming an earlier request, as in "cancel by key".
+        # A namespace keeps it from colliding with that request's record.
+        if all(each.has_only_key for each in group):
+            overrides["namespace"] = "path:**"
     return routes
+
+
+def _folded(routes: Routes, notes: list[str]) -> Routes:
+    """Replace the routes that have no overrides with a few that end in `/**`."""
+    for name, note in _EXPENDABLE.items():
+        exceptions = [overrides for overrides in routes.values() if overrides]
+        if len(exceptions) > _MAX_EXCEPTIONS and any(name in each for each in exceptions):
+            notes.append(note)
+            for overrides in exceptions:
+                overrides.pop(name, None)
+    folded = {place: overrides for place, overrides in routes.items() if overrides}
+    differing, plain = list(folded), [place for place in routes if place not in folded]
+    by_first_segment = defaultdict(list)
+    for pattern, method in plain:
+        by_first_segment[pattern.literals[:1]].append((pattern, method))
+    for group in by_first_segment.values() if len(by_first_segment) <= _MAX_PREFIXES else [plain]:
+        wildcard = _covering({pattern for pattern, _ in group})
+        for _, method in group:
+            folded.setdefault((wildcard, method), {})
+    for pattern, method in plain:
+        # It stays if a route with overrides would otherwise match its requests.
+        if any(method == its_method and other.overlaps(pattern) for other, its_method in differing):
+            folded[pattern, method] = {}
+    return folded
+
+
+def _covering(patterns: set[PathPattern]) -> PathPattern:
+    if len(patterns) == 1:
+        return patterns.pop()
+    shared = posixpath.commonpath([each.text.removesuffix("**") for each in patterns])
+    return PathPattern.parse(posixpath.join(shared, "**"))
+
+
+def _as_written(routes: Routes, inherited_required: bool | None) -> Iterator[Fields]:
+    """The routes in the file's order, with one for all the methods of a path that are alike."""
+    alike = defaultdict(list)
+    for (pattern, method), overrides in routes.items():
+        alike[pattern, to_yaml(overrides)].append(method)
+    for (pattern, _), methods in sorted(alike.items(), key=lambda each: _breadth(each[0][0])):
+        route: Fields = {"path": pattern.text}
+        if methods != ["POST"]:
+            route["methods"] = sorted(methods, key=WRITES.index)
+        route |= {"required": False} | routes[pattern, methods[0]]
+        if route["required"] == inherited_required or "mode" in route:
+            del route["required"]
+        yield route
+
+
+def _breadth(pattern: PathPattern) -> list[tuple[int, int, str]]:
+    """A sort key that puts each pattern before those that would hide it.
+
+    Segment by segment, plain text comes first, then parameters with the most text around them.
+    """
+    segments = [
+        (0, 0, each) if literal is not None else (1, -len(each.replace("*", "")), each)
+        for literal, each in zip(pattern.literals, pattern.filled("*"), strict=True)
+    ]
+    return [*segments, (2, 0, "")] if pattern.open_ended else segments
 
 
 _COMMENTS = {
@@ -292,22 +266,21 @@ _ROUTES_TO_COME = """\
 #   - path: /payments/{id}/refunds"""
 
 
-class GeneratedConfig(NamedTuple):
-    text: str
-    notes: list[str]  # What had to be guessed. The text has them too, as comments.
-
-
-def generate_config(upstream: str, preset: str | None, openapi: Path | None) -> GeneratedConfig:
+def generate_config(
+    upstream: str, preset: str | None, openapi: Path | None
+) -> tuple[str, list[str]]:
     """The text of a valid configuration, and the notes in it. Raises SetupError."""
     base = load_with_origins(None, {"upstream": upstream, "preset": preset})
-    draft, title = without_description(preset is not None), ""
+    draft, title = Draft({}, [], []), ""
     if openapi:
         description = Description(openapi)
         api = ApiSummary(description)
         if not api.operations:
             raise BadInput(openapi, "it describes no POST, PUT, PATCH or DELETE under `paths`")
-        draft = from_description(api, base, preset is not None)
-        title = text(fields(description.root.get("info")).get("title"))
+        draft = _draft(api, base, preset is not None)
+        title = description.root["info"]["title"].text
+    elif preset is None:
+        draft = Draft({"key": USUAL_KEY, "scope": USUAL_SCOPE}, [], [_NO_DESCRIPTION])
     notes = [printable(note[:_MAX_NOTE_LENGTH]) for note in draft.notes[:_MAX_NOTES]]
     if more := len(draft.notes) - len(notes):
         notes.append(f"And {more} more.")
@@ -319,7 +292,7 @@ def generate_config(upstream: str, preset: str | None, openapi: Path | None) -> 
         except ConfigError as error:
             cause = error.diagnostics[0].message
             raise BadInput(openapi or "init", f"its rules would not pass check: {cause}") from None
-    return GeneratedConfig(content, notes)
+    return content, notes
 
 
 def _lines(

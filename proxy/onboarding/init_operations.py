@@ -9,26 +9,16 @@ a field that holds an order's reference, so that it can be remembered.
 """
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from proxy.onboarding.openapi import (
-    Description,
-    Fields,
-    base_paths,
-    fields,
-    host_of,
-    items,
-    path_of,
-    pattern_of,
-    text,
-)
+from proxy.onboarding.openapi import Description, Node
 from proxy.rules.paths import PathPattern
 from proxy.rules.rule import RuleFields
-
-WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 _SOURCES = ("header", "query", "querystring", "path", "cookie", "body", "formdata")
 # These patterns are heuristics. A name that matches this one is a key for certain.
@@ -72,13 +62,32 @@ class Parameter(NamedTuple):
     source: str
     name: str
     is_required: bool
-    spec: Fields  # its description and schema
+    node: Node
+    parent: str = ""  # For a nested member, the name of the one that holds it and a dot.
 
     def __str__(self) -> str:
-        return f"{self.source}:{self.name}"
+        return f"{self.source}:{self.parent}{self.name}"
+
+    @property
+    def schema(self) -> Node:
+        """A body's member is its own schema, and so is a parameter in OpenAPI 2."""
+        return self.node["schema"] if self.node["schema"].written else self.node
+
+    @property
+    def types(self) -> set[str]:
+        """Each type that it may have. A nullable value has two, as a list or as alternatives."""
+        written = [part["type"] for part, _ in _parts(self.schema)]
+        return {name.text.lower() for each in written for name in each.items or [each]}
+
+    @property
+    def max_length(self) -> int:
+        written = self.schema["maxLength"].text or self.node["maxLength"].text
+        digits = written.removesuffix(".0")
+        return int(digits) if digits.isdecimal() and len(digits) < 6 else 0
 
 
-class WriteOperation(NamedTuple):
+@dataclass
+class Operation:
     method: str
     pattern: PathPattern
     key: Parameter | None = None
@@ -96,277 +105,184 @@ class ApiSummary:
     """
 
     def __init__(self, description: Description) -> None:
-        self._description, root = description, description.root
-        self.notes: dict[str, None] = {}  # Used as an ordered set.
-        self.scope: dict[str, str] = {}  # by the selector in lower case
-        self._schemes = fields(fields(root.get("components")).get("securitySchemes"))
-        self._schemes = self._schemes or fields(root.get("securityDefinitions"))
-        self._used: dict[str, bool] = {}  # By each scheme's name, whether it may use a JWT.
+        self._root = root = description.root
+        self.notes: list[str] = []
+        self.scope: dict[str, str] = {}  # By the selector, which for a header is in lower case.
         self.authorization_changes = False  # Whether that header may differ in a retry.
-        if description.remote:
-            self._note(f"Remote $refs were not fetched, such as {description.remote}")
-        base_path = "/" + text(root.get("basePath")).lstrip("/")  # OpenAPI 2
-        self._servers = items(root.get("servers")) or [
-            {"url": f"//{text(root.get('host'))}{base_path}"}
-        ]
-        self._token_paths = {each.text: each for each in self._declared_token_paths()}
-        self.operations = list(self._operations())
+        self._schemes = (
+            root["components"]["securitySchemes"].members or root["securityDefinitions"].members
+        )
+        self._is_jwt: dict[str, bool] = {}  # By the name of each security scheme in use.
+        if example := description.remote_reference:
+            self.notes.append(f"Remote $refs were not fetched, such as {example}")
+        self._token_paths = dict.fromkeys(_token_paths(description, self._schemes.values()))
+        self.operations = [self._operation(*each) for each in description.writes()]
         if self.operations:
             # A token endpoint is often missing from `paths`, and a wildcard route would guard it.
-            self.operations += [
-                WriteOperation("POST", each, issues_tokens=True)
-                for each in self._token_paths.values()
-            ]
-        if not self.scope:  # many descriptions declare schemes and never apply them
-            for name in self._schemes:
-                self._use_scheme(name)
+            for path in self._token_paths:
+                self.operations.append(Operation("POST", path, issues_tokens=True))
+        if not self.scope:  # Many descriptions declare schemes and never apply them.
+            self._use_schemes(self._schemes)
 
-    def _operations(self) -> Iterator[WriteOperation]:
-        follow, root = self._description.follow, self._description.root
-        bases: dict[int, list[str]] = {}
-        for template, value in fields(root.get("paths")).items():
-            path = {} if text(template).startswith("x-") else follow(value)
-            for method in WRITES:
-                if not isinstance(operation := path.get(method.lower()), dict):
-                    continue
-                servers = (
-                    items(operation.get("servers")) or items(path.get("servers")) or self._servers
-                )
-                if id(servers) not in bases:
-                    bases[id(servers)] = base_paths(servers)
-                for base in bases[id(servers)]:
-                    self._description.spend(20)
-                    pattern = pattern_of(base, text(template))
-                    yield self._read_operation(method, pattern, path, operation)
+    def _operation(
+        self, method: str, pattern: PathPattern, operation: Node, declared: list[Node]
+    ) -> Operation:
+        # An operation's own parameter replaces its path's parameter of the same name.
+        by_name = {(each.source, each.name.lower()): each for each in map(self._read, declared)}
+        parameters = list(by_name.values())
+        body = _Body(operation, parameters)
+        has_grant = "token" in pattern.text.lower() and "grant_type" in body.names
+        if has_grant or pattern in self._token_paths or _TOKEN_PATH.search(pattern.text):
+            return Operation(method, pattern, issues_tokens=True)
 
-    def _declared_token_paths(self) -> Iterator[PathPattern]:
-        """The token and refresh URLs of the OAuth schemes, unless they are on another host."""
-        urls = [text(fields(server).get("url")) for server in self._servers]
-        hosts, bases = set(map(host_of, urls)), base_paths(self._servers)
-        for each in self._schemes.values():
-            scheme = self._description.follow(each, is_needed=False)
-            for flow in (
-                scheme,
-                *fields(scheme.get("flows")).values(),
-            ):  # OpenAPI 2 has no `flows`.
-                for name in ("tokenUrl", "refreshUrl"):
-                    url = text(fields(flow).get(name))
-                    if url and host_of(url) in {"", *hosts}:
-                        self._description.spend(20 * len(bases))
-                        path = path_of(url)
-                        yield from (
-                            pattern_of("" if path.startswith("/") else base, path) for base in bases
-                        )
-
-    def _read_operation(
-        self, method: str, pattern: PathPattern, path: Fields, operation: Fields
-    ) -> WriteOperation:
-        follow, root = self._description.follow, self._description.root
-        declared = items(path.get("parameters")) + items(operation.get("parameters"))
-        parameters = (self._parameter(follow(each)) for each in declared)
-        inputs = list({(each.source, each.name.lower()): each for each in parameters}.values())
-        in_head = [each for each in inputs if each.source in ("header", "query")]
-        members, is_upload = self._body(operation, inputs, is_needed=False)
-        if self._issues_tokens(pattern, members):
-            return WriteOperation(method, pattern, issues_tokens=True)
-
+        found = Operation(method, pattern, is_upload=body.is_upload)
         # A caller must meet one of these alternatives, by using every scheme that it names.
-        alternatives = list(map(fields, items(operation.get("security", root.get("security")))))
-        for names in alternatives:
-            self._description.spend(1 + len(names))
-            for name in names:
-                self._use_scheme(name)
-        needs_token = bool(alternatives) and all(
-            any(map(self._used.get, names)) for names in alternatives
-        )
-        for each in inputs:
-            if each.source == "header" and _CREDENTIAL.search(each.name):
+        alternatives = operation.members.get("security", self._root["security"]).items
+        have_tokens = [self._use_schemes(each.members) for each in alternatives]
+        found.needs_token = bool(have_tokens) and all(have_tokens)
+        headers = [each for each in parameters if each.source == "header"]
+        for each in headers:
+            if _CREDENTIAL.search(each.name):
                 self._add_to_scope(str(each))
 
-        key, has_only_key = self._key_among(in_head, may_guess=False), False
-        if key is None:
-            # Now a broken reference in the body is an error, since it could be hiding the key.
-            members, _ = self._body(operation, inputs, is_needed=True)
-            key = self._key_among(members, may_guess=False)
-            has_only_key = key is not None and len({each.name for each in members}) == 1
-            key = key or self._nested_key(members) or self._key_among(in_head, may_guess=True)
-        in_url = [each for each in inputs if each.source == "query"]
-        in_url += [Parameter("path", name, True, {}) for name, _ in pattern.names]
-        order = self._order_among(members + in_url)
-        return WriteOperation(
-            method, pattern, key, is_upload, has_only_key, order=order, needs_token=needs_token
-        )
+        in_head = [each for each in parameters if each.source in ("header", "query")]
+        found.key = self._first_key(_named_like_keys(in_head))
+        if found.key is None:
+            body.check_references()  # A broken one could be hiding the key.
+            found.key = self._first_key(_named_like_keys(body.members))
+            found.has_only_key = found.key is not None and len(body.names) == 1
+        found.key = found.key or self._first_key(body.nested_keys()) or self._guess_key(headers)
 
-    def _body(
-        self, operation: Fields, inputs: list[Parameter], *, is_needed: bool
-    ) -> tuple[list[Parameter], bool]:
-        """The members of a JSON or form body, and whether the body is an upload instead."""
-        body = self._description.follow(operation.get("requestBody"), is_needed=is_needed)
-        content = fields(body.get("content"))
-        readable = [fields(each) for kind, each in content.items() if _READABLE_BODY.search(kind)]
-        readable += [each.spec for each in inputs if each.source == "body"]
-        members = [
-            member
-            for each in readable
-            for member in self._members(each.get("schema"), is_needed=is_needed)
-        ]
-        members += [each._replace(source="body") for each in inputs if each.source == "formdata"]
-        has_file = any(each.spec.get("type") == "file" for each in inputs)
-        return members, has_file or bool(content and not readable)
+        in_url = [each for each in parameters if each.source == "query"]
+        string = Node(operation.description, {"type": "string"})
+        in_url += [Parameter("path", name, True, string) for name, _ in pattern.names]
+        found.order = next(filter(self._can_select, _orders(body.members + in_url)), "")
+        return found
 
-    def _issues_tokens(self, pattern: PathPattern, members: list[Parameter]) -> bool:
-        if pattern.text in self._token_paths or _TOKEN_PATH.search(pattern.text):
-            return True
-        return "token" in pattern.text.lower() and any(
-            each.name == "grant_type" for each in members
-        )
-
-    def _parameter(self, spec: Fields) -> Parameter:
-        name, source = text(spec.get("name")), text(spec.get("in")).lower()
+    def _read(self, parameter: Node) -> Parameter:
+        name, source = parameter.checked()["name"].text, parameter["in"].text.lower()
         if source not in _SOURCES:
-            self._note(f"The parameter {name} is left out: OpenAPI has no `in: {source}`.")
-        return Parameter(source, name, _is_true(spec.get("required")), spec)
+            self.notes.append(f"The parameter {name} is left out: OpenAPI has no `in: {source}`.")
+        is_required = parameter["required"].text.lower() in ("true", "yes")
+        return Parameter(source, name, is_required, parameter)
 
-    def _parts(self, schema: Any, *, is_needed: bool) -> Iterator[tuple[Fields, bool]]:
-        """A schema and those under its allOf, oneOf and anyOf, with whether each always applies."""
-        waiting, seen = [(schema, True)], set()
-        while waiting:
-            written, always_applies = waiting.pop()
-            if id(written) in seen:
-                continue
-            seen.add(id(written))
-            part = self._description.follow(written, is_needed=is_needed)
-            yield part, always_applies
-            for word in ("oneOf", "anyOf", "allOf"):
-                waiting += [
-                    (each, always_applies and word == "allOf") for each in items(part.get(word))
-                ]
-
-    def _members(self, schema: Any, *, is_needed: bool) -> list[Parameter]:
-        """A body's members. One that only some alternatives require does not count as required."""
-        members: Fields = {}
-        required: set[str] = set()
-        for part, always_applies in self._parts(schema, is_needed=is_needed):
-            self._description.spend(len(fields(part.get("properties"))))
-            members |= fields(part.get("properties"))
-            required.update(map(text, items(part.get("required"))) if always_applies else ())
-        return [
-            Parameter("body", name, name in required, fields(each))
-            for name, each in members.items()
-        ]
-
-    def _types(self, parameter: Parameter) -> set[str]:
-        """Each type that it may have. A nullable value has two, as a list or as alternatives."""
-        parts = self._parts(parameter.spec.get("schema", parameter.spec), is_needed=False)
-        written = (part.get("type") for part, _ in parts)
-        return {text(name).lower() for each in written for name in items(each) or [each]}
-
-    def _is_flag(self, parameter: Parameter) -> bool:
-        """Taking `idempotent: true` for the key would make all of a caller's payments one."""
-        return "boolean" in self._types(parameter)
-
-    def _nested_key(self, members: list[Parameter]) -> Parameter | None:
-        for outer in members:
-            for inner in self._members(outer.spec, is_needed=False):
-                is_key = _KEY_NAME.search(inner.name) and not self._is_flag(inner)
-                if is_key and "." not in outer.name + inner.name:
-                    name = f"{outer.name}.{inner.name}"
-                    key = Parameter(
-                        "body", name, outer.is_required and inner.is_required, inner.spec
-                    )
-                    return key if self._can_select(str(key)) else None
-        return None
-
-    def _key_among(self, inputs: list[Parameter], *, may_guess: bool) -> Parameter | None:
-        inputs = [each for each in inputs if str(each).lower() not in self.scope]
-        found = [each for each in inputs if _KEY_NAME.search(each.name)]
-        found += [
-            each
-            for each in inputs
-            if _LIKE_A_KEY.search(each.name)
-            and "idempoten" in text(each.spec.get("description")).lower()
-        ]
-        if may_guess:
-            found = [each for each in inputs if each.source == "header" and _might_be_key(each)]
-        for each in found:
-            if self._is_flag(each):
+    def _first_key(self, candidates: Iterable[Parameter]) -> Parameter | None:
+        for each in candidates:
+            # Taking a credential or `idempotent: true` for the key would make all payments one.
+            if str(each).lower() in self.scope or "boolean" in each.types:
                 continue
             if each.source == "body" and "." in each.name:
-                self._note(f"The key may be the member {each.name}, but a dot means nesting.")
+                note = f"The key may be the member {each.name}, but a dot means nesting."
+                self.notes.append(note)
             elif self._can_select(str(each)):
-                if may_guess:
-                    self._note(
-                        f"{each} is taken for the key by its name alone. Check that it is new for "
-                        "each payment, and the same in each retry."
-                    )
                 return each
         return None
 
-    def _order_among(self, inputs: list[Parameter]) -> str:
-        for name in _ORDER_NAMES:
-            for each in sorted((each for each in inputs if name.fullmatch(each.name)), key=str):
-                types = self._types(each)
-                is_scalar = types & {"string", "integer", "number"} and not types & {
-                    "object",
-                    "array",
-                }
-                # A bare `order` in a query is usually the order in which to sort.
-                is_usable = "." not in each.name and str(each).lower() != "query:order"
-                if (
-                    (is_scalar or each.source == "path")
-                    and is_usable
-                    and self._can_select(str(each))
-                ):
-                    return str(each)
-        return ""
-
-    def _use_scheme(self, name: str) -> None:
-        """Add to the scope whatever carries this security scheme's credential."""
-        if name in self._used:
-            return
-        self._used[name] = False
-        scheme = self._description.follow(self._schemes.get(name))
-        kind, source = text(scheme.get("type")).lower(), text(scheme.get("in")).lower()
-        http_scheme = text(scheme.get("scheme")).lower()
-        if kind == "apikey" and source in ("header", "query", "cookie"):
-            self._add_to_scope(f"{source}:{text(scheme.get('name'))}")
-        elif kind in ("http", "basic", "oauth2", "openidconnect"):
-            self._add_to_scope("header:Authorization")
-            is_jwt = "jwt" in text(scheme.get("bearerFormat")).lower()
-            self._used[name] = is_jwt or kind in ("oauth2", "openidconnect")
-            self.authorization_changes |= self._used[name] or http_scheme not in (
-                "",
-                "basic",
-                "bearer",
+    def _guess_key(self, headers: list[Parameter]) -> Parameter | None:
+        if key := self._first_key(filter(_might_be_key, headers)):
+            self.notes.append(
+                f"{key} is taken for the key by its name alone. Check that it is new for each "
+                "payment, and the same in each retry."
             )
+        return key
+
+    def _use_schemes(self, names: dict[str, Node]) -> bool:
+        """Add these security schemes' credentials to the scope, and say if any may be a JWT."""
+        for name in names:
+            if name not in self._is_jwt:
+                self._is_jwt[name] = self._use_scheme(name)
+        return any(self._is_jwt[name] for name in names)
+
+    def _use_scheme(self, name: str) -> bool:
+        scheme = self._schemes.get(name, Node(self._root.description, None)).checked()
+        kind, source = scheme["type"].text.lower(), scheme["in"].text.lower()
+        if kind in ("http", "basic", "oauth2", "openidconnect"):
+            self._add_to_scope("header:Authorization")
+            is_oauth = kind in ("oauth2", "openidconnect")
+            is_jwt = is_oauth or "jwt" in scheme["bearerFormat"].text.lower()
+            is_signed = scheme["scheme"].text.lower() not in ("", "basic", "bearer")
+            self.authorization_changes |= is_jwt or is_signed
+            return is_jwt
+        if kind == "apikey" and source in ("header", "query", "cookie"):
+            self._add_to_scope(f"{source}:{scheme['name'].text}")
         else:
-            self._note(
+            self.notes.append(
                 f"The security scheme {name} ({kind or 'not defined'}) names nothing that the "
                 "proxy can read. Add to `scope` the header in which your gateway names the caller."
             )
+        return False
 
     def _add_to_scope(self, selector: str) -> None:
         if _CHANGES_IN_A_RETRY.search(selector):
-            self._note(f"{selector} is left out of `scope`: it seems to change in a retry.")
+            self.notes.append(f"{selector} is left out of `scope`: it seems to change in a retry.")
         elif self._can_select(selector):
             is_header = selector.startswith("header:")
             self.scope.setdefault(selector.lower() if is_header else selector, selector)
 
-    def _note(self, note: str) -> None:
-        self.notes[note] = None
-
     def _can_select(self, selector: str) -> bool:
-        try:
+        with suppress(ValidationError):
             if selector.isprintable() and RuleFields.model_validate({"scope": selector}):
                 return True
-        except ValidationError:
-            pass
-        self._note(f"{selector} is left out: no selector can have that name.")
+        self.notes.append(f"{selector} is left out: no selector can have that name.")
         return False
 
 
-def _is_true(value: Any) -> bool:
-    return text(value).lower() in ("true", "yes")
+class _Body:
+    """The members of an operation's JSON or form body. OpenAPI 2 has them among the parameters."""
+
+    def __init__(self, operation: Node, parameters: list[Parameter]) -> None:
+        self._node = operation["requestBody"]
+        content = self._node["content"].members
+        self._schemas = [content[kind]["schema"] for kind in filter(_READABLE_BODY.search, content)]
+        self._schemas += [each.node["schema"] for each in parameters if each.source == "body"]
+        self.members = [member for schema in self._schemas for member in _members(schema)]
+        form = [each for each in parameters if each.source == "formdata"]
+        self.members += [each._replace(source="body") for each in form]
+        self.names = {each.name for each in self.members}
+        has_file = any(each.node["type"].text == "file" for each in form)
+        self.is_upload = has_file or bool(content and not self._schemas)
+
+    def check_references(self) -> None:
+        self._node.checked()
+        for schema in self._schemas:
+            for part, _ in _parts(schema):
+                part.checked()
+
+    def nested_keys(self) -> Iterator[Parameter]:
+        for outer in self.members:
+            for inner in _members(outer.node):
+                if _KEY_NAME.search(inner.name) and "." not in outer.name:
+                    is_required = outer.is_required and inner.is_required
+                    yield inner._replace(parent=f"{outer.name}.", is_required=is_required)
+
+
+def _parts(schema: Node) -> Iterator[tuple[Node, bool]]:
+    """A schema and those under its allOf, oneOf and anyOf, with whether each always applies."""
+    waiting, seen = [(schema, True)], set()
+    while waiting:
+        part, always_applies = waiting.pop()
+        if id(part.written) not in seen:
+            seen.add(id(part.written))
+            yield part, always_applies
+            waiting += [(each, False) for each in part["oneOf"].items + part["anyOf"].items]
+            waiting += [(each, always_applies) for each in part["allOf"].items]
+
+
+def _members(schema: Node) -> list[Parameter]:
+    """An object's members. One that only some alternatives require does not count as required."""
+    members, required = dict[str, Node](), set[str]()
+    for part, always_applies in _parts(schema):
+        members |= part["properties"].members
+        if always_applies:
+            required.update(each.text for each in part["required"].items)
+    return [Parameter("body", name, name in required, each) for name, each in members.items()]
+
+
+def _named_like_keys(parameters: list[Parameter]) -> Iterator[Parameter]:
+    yield from (each for each in parameters if _KEY_NAME.search(each.name))
+    for each in parameters:
+        if _LIKE_A_KEY.search(each.name) and "idempoten" in each.node["description"].text.lower():
+            yield each
 
 
 def _might_be_key(header: Parameter) -> bool:
@@ -375,3 +291,33 @@ def _might_be_key(header: Parameter) -> bool:
         return True
     is_like = re.search(r"key$|request.?id$", header.name, re.I)
     return header.is_required and bool(is_like) and not _CONSTANT_HEADER.search(header.name)
+
+
+def _orders(parameters: list[Parameter]) -> Iterator[str]:
+    """The selectors of the values that may be an order's reference, the likeliest first."""
+    for name in _ORDER_NAMES:
+        for each in sorted((each for each in parameters if name.fullmatch(each.name)), key=str):
+            # A bare `order` in a query is usually the order in which to sort.
+            if "." in each.name or str(each).lower() == "query:order":
+                continue
+            types = each.types
+            if types & {"string", "integer", "number"} and not types & {"object", "array"}:
+                yield str(each)
+
+
+def _token_paths(description: Description, schemes: Iterable[Node]) -> Iterator[PathPattern]:
+    """The token and refresh URLs of the OAuth schemes, unless they are on another host."""
+    own_hosts = {_host_and_path(each["url"].text)[0] for each in description.servers}
+    for scheme in schemes:
+        for flow in (scheme, *scheme["flows"].members.values()):  # OpenAPI 2 has no `flows`.
+            for url in filter(None, (flow["tokenUrl"].text, flow["refreshUrl"].text)):
+                host, path = _host_and_path(url)
+                if not host or host in own_hosts:
+                    bases = [""] if path.startswith("/") else description.base_paths
+                    yield from description.patterns(bases, path)
+
+
+def _host_and_path(url: str) -> tuple[str, str]:
+    """A relative URL has no host. `urlsplit` would refuse some URLs that descriptions contain."""
+    found = re.fullmatch(r"[^/]*//([^/]*)(.*)", url)
+    return (found[1].lower(), found[2]) if found else ("", url)

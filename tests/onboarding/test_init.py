@@ -332,6 +332,13 @@ def test_hundreds_of_like_routes_become_one(tmp_path):
     assert not written.rule("/v1/pay/search").required
 
 
+def test_folding_leaves_the_descriptions_own_wildcard_as_it_is(tmp_path):
+    paths = {f"/v1/things{n}": {"post": {}} for n in range(40)} | {"/v1/{proxy+}": KEYED}
+    written = Written(tmp_path, api(paths))
+    assert written.rule("/v1/any/other").required
+    assert not written.rule("/v1/things7").required
+
+
 def test_the_descriptions_text_stays_text(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "leaked")
     odd = "${SECRET} # [x]: 'y\""
