@@ -3,13 +3,10 @@
 import asyncio
 import os
 import secrets
-import signal
 import socket
 import sys
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from asyncio.subprocess import Process
+from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -17,25 +14,25 @@ import aiohttp
 from aiohttp import web
 from rich.console import Console
 
-from proxy.app import embedded
 from proxy.demo.backend import Payments
 from proxy.demo.tour import CALLER, Tour, TourFailed
 from proxy.errors import SetupError
+from proxy.onboarding.sandbox import temporary_database
 
 _START_SECONDS = 60  # Arbitrary, and generous so that a slow machine can create the database.
 
 _INVITATION = """
 [bold]Your turn.[/] Run this twice, then change the amount:
 
-  curl -i {proxy}/payments -H 'Idempotency-Key: order-7' \\
+  curl -i http://{listen}/payments -H 'Idempotency-Key: order-7' \\
     -H 'Authorization: {caller}' -H 'Content-Type: application/json' \\
     -d '{{"amount": 500, "currency": "EUR", "reference": "order-7"}}'
 
-With a new key and reference, add -H 'X-Demo-Drop: after' to lose the answer.
+With a new key and reference, add -H 'X-Demo-Drop: after' to lose the response.
 
-  Ledger    curl {proxy}/ledger
-  Metrics   curl {admin}/metrics
-  Console   {admin}/  (order-6 is waiting there)
+  Ledger    curl http://{listen}/ledger
+  Metrics   curl http://{admin}/metrics
+  Console   http://{admin}/  (order-6 is waiting there)
   Token     {token}
   Log       {log}
 
@@ -43,114 +40,80 @@ New charges appear below. Ctrl-C stops the demo and deletes its data."""
 
 
 def run(exit_after_tour: bool) -> None:
-    with tempfile.TemporaryDirectory(prefix="idempotency-demo-") as name:
-        folder = Path(name)
-        folder.chmod(0o711)  # under root, Postgres runs as another account
-        # Attached here too, so that Postgres has stopped before its folder is deleted.
-        with embedded.attached(folder / "data"), suppress(asyncio.CancelledError):
-            asyncio.run(_run(folder, exit_after_tour))
+    with suppress(asyncio.CancelledError):  # This is how Ctrl-C ends it.
+        asyncio.run(_run(exit_after_tour))
 
 
-@dataclass
-class _Serve:
-    """The `serve` child process."""
+async def _run(exit_after_tour: bool) -> None:
+    console, payments = Console(highlight=False, soft_wrap=True, emoji=False), Payments()
+    async with AsyncExitStack() as stack:
+        data_dir, _ = stack.enter_context(temporary_database("idempotency-demo-"))
+        backend_url = await _start_backend(stack, payments)
+        listen, admin = _free_addresses(8080, 8081)
+        token, log = secrets.token_hex(12), data_dir.with_name("proxy.log")
+        flags = [f"--upstream={backend_url}", f"--data-dir={data_dir}"]
+        flags += [f"--listen={listen}", f"--admin-listen={admin}"]
+        proxy = await _start_proxy(stack, flags, token, log)
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        if not await _becomes_ready(proxy, http, f"http://{admin}/readyz"):
+            raise _failure("The demo's proxy did not start", log)
 
-    process: asyncio.subprocess.Process
-    url: str
-    admin_url: str
-    token: str
-    log: Path
-
-    async def ready(self, http: aiohttp.ClientSession) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_START_SECONDS):
-                while self.process.returncode is None:
-                    with suppress(aiohttp.ClientError):
-                        async with http.get(f"{self.admin_url}/readyz") as response:
-                            if response.ok:
-                                return
-                    await asyncio.sleep(0.05)
-        raise self.failure("The demo's proxy did not start")
-
-    def failure(self, what: str) -> SetupError:
-        last_lines = self.log.read_text().splitlines()[-10:]
-        return SetupError("\n".join([f"{what}. The proxy's log ends:", *last_lines]))
-
-
-async def _run(folder: Path, exit_after_tour: bool) -> None:
-    _cancel_on_signals()
-    console = Console(highlight=False, soft_wrap=True, emoji=False)
-    payments = Payments()
-    async with (
-        _backend(payments) as backend_url,
-        _proxy(folder, backend_url) as serve,
-        aiohttp.ClientSession() as http,
-    ):
-        await serve.ready(http)
-        console.print(f"The proxy at {serve.url} guards a backend that charges for every request.")
+        url = f"http://{listen}"
+        console.print(f"The proxy at {url} guards a backend that charges for every request.")
         try:
-            await Tour(http, console, serve.url, backend_url).run()
+            await Tour(http, console, url, backend_url, payments).run()
         except TourFailed as error:
-            raise serve.failure(f"The tour failed: {error}") from None
+            raise _failure(f"The tour failed: {error}", log) from None
         if exit_after_tour:
             return
         payments.on_charge = lambda charge: console.out(f"  charged   {charge}", style="cyan")
         console.print(
-            _INVITATION.format(
-                proxy=serve.url,
-                admin=serve.admin_url,
-                token=serve.token,
-                log=serve.log,
-                caller=CALLER,
-            )
+            _INVITATION.format(listen=listen, admin=admin, token=token, log=log, caller=CALLER)
         )
-        if await serve.process.wait() != 0:
-            raise serve.failure("The demo's proxy stopped")
+        if await proxy.wait() != 0:
+            raise _failure("The demo's proxy stopped", log)
 
 
-def _cancel_on_signals() -> None:
-    """Only the first signal counts, so that a second Ctrl-C does not cut the clean-up short."""
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-
-
-@asynccontextmanager
-async def _backend(payments: Payments) -> AsyncIterator[str]:
+async def _start_backend(stack: AsyncExitStack, payments: Payments) -> str:
     runner = web.AppRunner(payments.application(), shutdown_timeout=0.1)
     await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
 
-@asynccontextmanager
-async def _proxy(folder: Path, backend_url: str) -> AsyncIterator[_Serve]:
-    listen, admin_listen = _free_addresses(8080, 8081)
-    token, log = secrets.token_hex(12), folder / "proxy.log"
+async def _start_proxy(stack: AsyncExitStack, flags: list[str], token: str, log: Path) -> Process:
+    command = [sys.executable, "-P", "-c", "from proxy.cli import main; main()", "serve"]
+    command += [f"--config={resources.files('proxy.demo') / 'proxy.yaml'}", *flags]
     # The user's own settings could name a real database.
     env = {k: v for k, v in os.environ.items() if not k.startswith("IDEMPOTENCY_PROXY_")}
-    with log.open("w") as output:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", "from proxy.cli import main; main()", "serve"),
-            f"--config={resources.files('proxy.demo') / 'proxy.yaml'}",
-            f"--upstream={backend_url}",
-            f"--data-dir={folder / 'data'}",
-            f"--listen={listen}",
-            f"--admin-listen={admin_listen}",
-            env={**env, "DEMO_TOKEN": token},
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        yield _Serve(process, f"http://{listen}", f"http://{admin_listen}", token, log)
-    finally:
+    env["DEMO_TOKEN"] = token
+    with log.open("w") as file:
+        process = await asyncio.create_subprocess_exec(*command, env=env, stdout=file, stderr=file)
+
+    @stack.push_async_callback
+    async def stop() -> None:
         with suppress(ProcessLookupError):
             process.terminate()
         await process.wait()
+
+    return process
+
+
+async def _becomes_ready(process: Process, http: aiohttp.ClientSession, url: str) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_START_SECONDS):
+            while process.returncode is None:
+                with suppress(aiohttp.ClientError):
+                    async with http.get(url, raise_for_status=True):
+                        return True
+                await asyncio.sleep(0.05)
+    return False
+
+
+def _failure(what: str, log: Path) -> SetupError:
+    last_lines = log.read_text().splitlines()[-10:]
+    return SetupError("\n".join([f"{what}. The proxy's log ends:", *last_lines]))
 
 
 def _free_addresses(*preferred_ports: int) -> list[str]:

@@ -46,7 +46,9 @@ class Payments:
     def __init__(self, on_charge: Callable[[Charge], None] = lambda _: None) -> None:
         self.on_charge = on_charge
         self._ledger: list[Charge] = []
-        self._by_reference: dict[str, list[Charge]] = {}
+
+    def charges_for(self, reference: str) -> list[Charge]:
+        return [charge for charge in self._ledger if charge.reference == reference]
 
     def application(self) -> web.Application:
         application = web.Application()
@@ -65,7 +67,6 @@ class Payments:
         charge = Charge(id=f"pay_{secrets.token_hex(6)}", **order.model_dump())
         if failures.drop != "before":
             self._ledger.append(charge)
-            self._by_reference.setdefault(charge.reference, []).append(charge)
             self.on_charge(charge)
         await asyncio.sleep(failures.delay_seconds)
         if failures.drop and request.transport:
@@ -75,7 +76,7 @@ class Payments:
     async def _look_up(self, request: web.Request) -> web.Response:
         if "reference" not in request.query:
             return _bad_request("reference: add ?reference=... to the URL, or see /ledger")
-        return _listing(self._by_reference.get(request.query["reference"], []))
+        return _listing(self.charges_for(request.query["reference"]))
 
     async def _list(self, _: web.Request) -> web.Response:
         return _listing(self._ledger)

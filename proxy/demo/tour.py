@@ -4,6 +4,7 @@ A step prints its conclusion only if the backend's ledger bears it out.
 """
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import aiohttp
 from rich.console import Console
 from rich.text import Text
 
-from proxy.demo.backend import Charge
+from proxy.demo.backend import Charge, Payments
 
 CALLER = "Bearer demo-shop"
 # Both times are arbitrary. The limit for a step only keeps a broken demo from hanging.
@@ -43,6 +44,8 @@ class Tour:
     console: Console
     proxy_url: str
     backend_url: str
+    backend: Payments
+    order: str = ""  # The current step's reference, which is also its idempotency key.
 
     async def run(self) -> None:
         steps = {
@@ -55,112 +58,86 @@ class Tour:
         }
         for number, (title, step) in enumerate(steps.items(), 1):
             self.console.print(f"\n{number}. {title}", style="bold")
+            self.order = f"order-{number}"
             try:
                 async with asyncio.timeout(_STEP_SECONDS):
-                    await step(f"order-{number}")
+                    await step()
             except (TimeoutError, aiohttp.ClientError) as error:
-                raise TourFailed(f"step {number} got no answer: {error!r}") from None
+                raise TourFailed(f"step {number} got no response: {error!r}") from None
 
-    async def _without_the_proxy(self, order: str) -> None:
-        await self._pay_and_hang_up(order, self.backend_url)
-        self._show("retry", await self._pay(order, url=self.backend_url))
-        charges = await self._show_ledger(order)
-        self._conclude(len(charges) == 2, "The customer paid twice.", style="yellow")
+    async def _without_the_proxy(self) -> None:
+        await self._pay_and_hang_up(self.backend_url)
+        self._show("retry", await self._pay(url=self.backend_url))
+        self._conclude(len(self._show_ledger()) == 2, "The customer paid twice.", style="yellow")
 
-    async def _lost_response(self, order: str) -> None:
-        await self._pay_and_hang_up(order, self.proxy_url)
-        retry = await self._pay(order)
+    async def _lost_response(self) -> None:
+        await self._pay_and_hang_up(self.proxy_url)
+        retry = await self._pay()
         self._show("retry", retry)
-        await self._conclude_one_charge(
-            order, [retry], "One charge, and the client has its answer."
-        )
+        self._conclude_one_charge([retry], "One charge, and the client has its answer.")
 
-    async def _eight_at_once(self, order: str) -> None:
-        replies = await asyncio.gather(*(self._pay(order, delay_seconds=0.3) for _ in range(8)))
-        shown = [str(reply) for reply in replies]
-        for text in sorted(set(shown)):
-            self._show(f"{shown.count(text)} of 8", text)
-        await self._conclude_one_charge(
-            order, replies, "One charge, and all eight have its answer."
-        )
+    async def _eight_at_once(self) -> None:
+        replies = await asyncio.gather(*(self._pay(delay_s=0.3) for _ in range(8)))
+        for text, count in sorted(Counter(map(str, replies)).items()):
+            self._show(f"{count} of 8", text)
+        self._conclude_one_charge(replies, "One charge, and all eight have its answer.")
 
-    async def _reused_key(self, order: str) -> None:
-        first = await self._pay(order)
+    async def _reused_key(self) -> None:
+        first = await self._pay()
         self._show("pay 19.99", first)
-        second = await self._pay(order, amount=9900)
+        second = await self._pay(amount=9900)
         self._show("pay 99.00", second)
         self._require(second.code == "key_reused", "the second request is refused")
-        await self._conclude_one_charge(order, [first], "The second never reached the backend.")
+        self._conclude_one_charge([first], "The second never reached the backend.")
 
-    async def _doubt_settles(self, order: str) -> None:
-        first = await self._pay(order, drop="after")
+    async def _doubt_settles(self) -> None:
+        first = await self._pay(drop="after")
         self._show("pay", f"{first} (the backend charged, then hung up)")
-        self._require(first.code == "upstream_failed", "the backend's answer is lost")
-        while (retry := await self._pay(order)).code == "outcome_unknown":
+        self._require(first.code == "upstream_failed", "the backend's response is lost")
+        while (retry := await self._pay()).code == "outcome_unknown":
             await asyncio.sleep(_POLL_SECONDS)
         self._show("retry", retry)
-        await self._conclude_one_charge(
-            order, [retry], "The proxy found the charge at the backend's status endpoint."
-        )
+        statement = "The proxy found the charge at the backend's status endpoint."
+        self._conclude_one_charge([retry], statement)
 
-    async def _doubt_stays(self, order: str) -> None:
-        first = await self._pay(order, drop="before")
+    async def _doubt_stays(self) -> None:
+        first = await self._pay(drop="before")
         self._show("pay", f"{first} (the backend hung up without charging)")
-        retry = await self._pay(order)
+        retry = await self._pay()
         self._show("retry", retry)
-        charges = await self._show_ledger(order)
+        is_held = not self._show_ledger() and retry.code == "outcome_unknown"
         self._conclude(
-            retry.code == "outcome_unknown" and not charges,
-            "The charge could still land, so the key is held for you to decide.",
+            is_held, "The charge could still land, so the key is held for you to decide."
         )
 
     async def _pay(
-        self,
-        order: str,
-        *,
-        url: str | None = None,
-        amount: int = 1999,
-        delay_seconds: float = 0,
-        drop: str | None = None,
+        self, *, url: str = "", amount: int = 1999, delay_s: float = 0, drop: str = ""
     ) -> Received:
-        headers = {
-            "Idempotency-Key": order,
-            "Authorization": CALLER,
-            "X-Demo-Delay": str(delay_seconds),
-        }
-        if drop:
-            headers["X-Demo-Drop"] = drop
-        body = {"amount": amount, "currency": "EUR", "reference": order}
+        headers = {"Idempotency-Key": self.order, "Authorization": CALLER}
+        headers |= {"X-Demo-Drop": drop} if drop else {"X-Demo-Delay": str(delay_s)}
+        body = {"amount": amount, "currency": "EUR", "reference": self.order}
         target = f"{url or self.proxy_url}/payments"
         async with self.http.post(target, json=body, headers=headers) as response:
             replayed = "Idempotent-Replayed" in response.headers
             return Received(response.status, await response.json(), replayed)
 
-    async def _pay_and_hang_up(self, order: str, url: str) -> None:
-        attempt = asyncio.create_task(self._pay(order, url=url, delay_seconds=1))
-        while not attempt.done() and not await self._charges(order):
+    async def _pay_and_hang_up(self, url: str) -> None:
+        attempt = asyncio.create_task(self._pay(url=url, delay_s=1))
+        while not attempt.done() and not self.backend.charges_for(self.order):
             await asyncio.sleep(_POLL_SECONDS)
         lost = attempt.cancel()
         self._show("pay", "no answer (the connection broke)" if lost else attempt.result())
 
-    async def _charges(self, order: str) -> list[Charge]:
-        async with self.http.get(f"{self.backend_url}/ledger") as response:
-            ledger = [Charge(**entry) for entry in (await response.json())["data"]]
-        return [charge for charge in ledger if charge.reference == order]
-
-    async def _show_ledger(self, order: str) -> list[Charge]:
-        charges = await self._charges(order)
+    def _show_ledger(self) -> list[Charge]:
+        charges = self.backend.charges_for(self.order)
         for line in [str(charge) for charge in charges] or ["no charge"]:
             self._show("ledger", line, style="cyan")
         return charges
 
-    async def _conclude_one_charge(
-        self, order: str, replies: list[Received], statement: str
-    ) -> None:
-        ledger = [charge.model_dump() for charge in await self._show_ledger(order)]
-        self._conclude(
-            all(reply.status == 201 and [reply.body] == ledger for reply in replies), statement
-        )
+    def _conclude_one_charge(self, replies: list[Received], statement: str) -> None:
+        ledger = [charge.model_dump() for charge in self._show_ledger()]
+        holds = all(reply.status == 201 and [reply.body] == ledger for reply in replies)
+        self._conclude(holds, statement)
 
     def _conclude(self, holds: bool, statement: str, style: str = "green") -> None:
         self._require(holds, statement)

@@ -8,7 +8,8 @@ becomes a note, both on the terminal and at the top of the file.
 `verify` sends one sample payment to a staging backend again and again, first directly and then
 through the rules, and counts how often it was accepted. `verify.py` has the command and its cases,
 `verify_proxy.py` the temporary proxy that they run against, and `verify_report.py` the results and
-suggested fixes. `http_file.py` reads the sample.
+suggested fixes. `http_file.py` reads the sample, and `sandbox.py` runs a database for as long as
+the command does. `demo` uses that too.
 
 `files.py` has what both need to read a user's file and to write YAML. The running proxy uses
 nothing in this package.

@@ -9,11 +9,13 @@ import os
 import re
 import time
 import uuid
-from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from string import punctuation
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import quote
+
+from multidict import CIMultiDict
 
 from proxy.messages import FRAMING, HEADER_NAME, OutboundRequest
 from proxy.onboarding.files import BadInput, read_text
@@ -29,28 +31,26 @@ _COMMENT = re.compile(r"\s*(#|//)")
 _REQUEST_LINE = re.compile(r"([A-Za-z]+)\s+(?:https?://[^/?#]+|[\w.:\[\]-]+(?=/)|(?=/))(.*)", re.I)
 _SCRIPT = re.compile(r"(>|>>!?|<>) +(\{%|[\w./])")  # An editor's handler for the response.
 
-Lines = list[tuple[int, str]]
+Header = tuple[str, str]
+Lines = list[tuple[int, str]]  # Each with its number.
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """A request that still has its `{{key}}` placeholder."""
 
     method: str
     target: str
-    headers: tuple[tuple[str, str], ...]
+    headers: CIMultiDict[str]
     body: str
 
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
 
-    def header(self, name: str) -> str | None:
-        return next((value for each, value in self.headers if each.lower() == name.lower()), None)
-
     def with_header(self, name: str, value: str) -> Self:
-        others = (pair for pair in self.headers if pair[0].lower() != name.lower())
-        return replace(self, headers=(*others, (name, value)))
+        headers = self.headers.copy()
+        headers[name] = value
+        return self._replace(headers=headers)
 
     def request(self, key: str) -> OutboundRequest:
         own_id = str(uuid.uuid5(uuid.NAMESPACE_OID, key))
@@ -58,20 +58,19 @@ class Sample:
         def filled(text: str) -> str:
             return text.replace(KEY, key).replace(_UUID, own_id)
 
-        headers = [(name.encode(), filled(value).encode()) for name, value in self.headers]
+        headers = [(name.encode(), filled(value).encode()) for name, value in self.headers.items()]
         target = quote(filled(self.target), punctuation)
         return OutboundRequest(self.method, target, headers, filled(self.body).encode())
 
 
-def header_of(line: str) -> tuple[str, str] | None:
+def header_of(line: str) -> Header | None:
     """Parse `NAME: VALUE`, or return None if the line is not a valid header."""
     name, colon, value = (each.strip() for each in line.partition(":"))
     if not (colon and HEADER_NAME.fullmatch(name) and value.replace("\t", " ").isprintable()):
         return None
     # Editors encode `Basic user:password` as they send it.
-    if name.lower() == "authorization" and (
-        plain := re.fullmatch(r"Basic +([^ :]+)[ :](.*)", value)
-    ):
+    plain = re.fullmatch(r"Basic +([^ :]+)[ :](.*)", value)
+    if plain and name.lower() == "authorization":
         value = "Basic " + base64.b64encode(f"{plain[1]}:{plain[2]}".encode()).decode()
     return name, value
 
@@ -82,36 +81,30 @@ def read_sample(path: Path, upstream: str) -> Sample:
     The host in a full URL is ignored, so a file that names production sends nothing there. If the
     URL starts with `upstream`, all of that is removed, since the proxy adds the upstream's path.
     """
-    file = _HttpFile(path)
-    lines = file.payment()
-    (number, first), rest = lines[0], lines[1:]
-    while rest and rest[0][1].lstrip().startswith(("?", "&")):
+    (number, first), *rest = _HttpFile(path).payment()
+    while rest and rest[0][1].lstrip().startswith(("?", "&")):  # The query may go on below.
         first += rest.pop(0)[1].strip()
     first = re.sub(r"\sHTTP/[\d.]+$", "", first.strip(), flags=re.I)
     if not (found := _REQUEST_LINE.fullmatch(first.replace(f" {upstream}/", " /", 1))):
         raise BadInput(path, "expected a method and a path or URL, as in: POST /payments", number)
     target = "/" + found[2].partition("#")[0].strip().removeprefix("/")
 
-    end = next((at for at, (_, line) in enumerate(rest) if not line.strip()), len(rest))
-    headers = []
-    for number, line in rest[:end]:
+    head = list(takewhile(lambda each: each[1].strip(), rest))
+    headers = CIMultiDict[str]()
+    for number, line in head:
         if (header := header_of(line)) is None:
             expected = "expected a header as NAME: VALUE, or an empty line before the body"
             raise BadInput(path, expected, number)
         if header[0].lower() not in FRAMING:
-            headers.append(header)
-    sample = Sample(found[1].upper(), target, tuple(headers), "")
-    body = [line for _, line in rest[end:]]
-    return replace(sample, body=_joined(body, (sample.header("Content-Type") or "").lower()))
+            headers.add(*header)
 
-
-def _joined(lines: list[str], content_type: str) -> str:
-    body = "\n".join(lines).strip()
+    body = "\n".join(line for _, line in rest[len(head) :]).strip()
+    content_type = headers.get("Content-Type", "").lower()
     if content_type.startswith("multipart/"):
-        return body.replace("\n", "\r\n") + "\r\n"
-    if "x-www-form-urlencoded" in content_type:
-        return "".join(line.strip() for line in body.split("\n"))
-    return body
+        body = body.replace("\n", "\r\n") + "\r\n"
+    elif "x-www-form-urlencoded" in content_type:
+        body = "".join(line.strip() for line in body.split("\n"))
+    return Sample(found[1].upper(), target, headers, body)
 
 
 class _HttpFile:
@@ -153,9 +146,8 @@ class _HttpFile:
             if _SCRIPT.match(line):
                 break
             if is_body and (included := re.fullmatch(r"<@? +([\w./].*)", line)):
-                line = self._counted(
-                    read_text(self._path.parent / included[1].strip(), MAX_BYTES), number
-                )
+                text = read_text(self._path.parent / included[1].strip(), MAX_BYTES)
+                line = self._counted(text, number)
             if is_body or not _COMMENT.match(line):
                 lines.append((number, line))
         while lines and (not lines[-1][1].strip() or _COMMENT.match(lines[-1][1])):

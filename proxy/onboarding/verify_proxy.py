@@ -8,136 +8,108 @@ request or a response as a network might.
 
 import asyncio
 import socket
-import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-from proxy.app import embedded
 from proxy.app.service import prepare
+from proxy.app.sockets import url_of
 from proxy.app.worker import Worker
 from proxy.config import Settings
 from proxy.config.settings import DatabaseSection, Upstream
 from proxy.errors import NoResponse
 from proxy.gateway.errors import unrouted_error_response
 from proxy.gateway.forwarder import client_for
-from proxy.http.client import OutboundClient
+from proxy.http.client import Client, OutboundClient
 from proxy.http.request import IncomingRequest
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
-from proxy.messages import FRAMING, Headers, OutboundRequest, Response
-from proxy.rules.rule import Mode, Rule
+from proxy.messages import FRAMING, OutboundRequest, Response
+from proxy.onboarding.verify_report import Reply, Through
+from proxy.rules.rule import Rule
 from proxy.store import Store
 
 # These limits are arbitrary, and well above what one sample payment needs.
-MAX_RESPONSE_BYTES = 32 << 20
+_MAX_RESPONSE_BYTES = 32 << 20
 _BOUNDS, _MAX_CONNECTIONS = Bounds(4 << 20, 30), 128
 
-# What happens to a payment's first copy. "late" holds its response until `release` is set.
-InjectedFailure = Literal["request lost", "response lost", "late"]
+Result = Response | NoResponse
+Loss = Literal["request", "response"] | None  # What the relay loses of a payment's first copy.
 
 
 @dataclass
-class Traffic:
-    """What became of the copies of one payment."""
+class Payment:
+    """One payment, what is to go wrong with it, and what became of its copies."""
 
+    key: str
     request: OutboundRequest
-    injected: InjectedFailure | None = None
+    through: Through
+    lose: Loss
+    hangs_up: asyncio.Task[object] | None = None  # A caller to cancel once the backend responds.
     began_at: float = field(default_factory=time.monotonic)
+    replies: list[Reply] = field(default_factory=list)  # What the callers got.
     copies: int = 0  # How many reached the relay.
-    unguarded: int = 0  # How many of those came without a claim on their key.
-    responses: list[Response] = field(default_factory=list)
-    failures: list[NoResponse] = field(default_factory=list)
-    forwards: list[asyncio.Event] = field(default_factory=list)  # Each is set when it has ended.
-    responded: asyncio.Event = field(default_factory=asyncio.Event)
-    release: asyncio.Event = field(default_factory=asyncio.Event)
+    unguarded: bool = False  # Whether one of those passed the rules with no claim on its key.
+    forwards: list[asyncio.Task[Result]] = field(default_factory=list)
+
+    async def results(self) -> list[Result]:
+        """Wait for the backend to respond to each copy that was forwarded."""
+        return [await each for each in self.forwards]
+
+
+async def fetch(client: Client, request: OutboundRequest, timeout_s: float) -> Result:
+    request = request._replace(timeout_s=timeout_s, max_response_bytes=_MAX_RESPONSE_BYTES)
+    try:
+        return await OutboundClient(client).fetch(request)
+    except NoResponse as error:
+        return error
 
 
 class Relay:
-    """Forwards requests to the backend, and records what happens to the payment being watched."""
+    """Forwards requests to the backend. Only copies of `payment` are counted, and not probes."""
 
-    def __init__(self, upstream: Upstream, backend_timeout_s: float) -> None:
+    def __init__(self, url: str, upstream: Upstream, timeout_s: float) -> None:
         # The client resends a request only on a reused connection, so none is kept for reuse.
-        backend = client_for(upstream.model_copy(update={"keepalive": 0.0}))
-        self.backend_host, self._client = backend.host, OutboundClient(backend)
-        self._timeout_s = backend_timeout_s
-        self._socket = socket.create_server(("127.0.0.1", 0))
-        self._host = f"127.0.0.1:{self._socket.getsockname()[1]}"
-        self.url = f"http://{self._host}"
-        self._server = Server(self._handle, unrouted_error_response, _BOUNDS, _MAX_CONNECTIONS)
-        self._traffic: Traffic | None = None
+        self._backend = client_for(upstream.model_copy(update={"keepalive": 0.0}))
+        self.url, self.backend_host, self.timeout_s = url, self._backend.host.decode(), timeout_s
+        self.payment: Payment | None = None
 
-    async def start(self) -> None:
-        await self._server.start(self._socket, None)
-
-    def close(self) -> None:
-        self._server.stop_accepting()
-        self._server.close()
-        self._socket.close()
-
-    def watch(self, request: OutboundRequest, injected: InjectedFailure | None = None) -> Traffic:
-        """Start counting the copies of this request. Others, such as probes, pass uncounted."""
-        self._traffic = Traffic(request, injected)
-        return self._traffic
-
-    async def _handle(self, caller: IncomingRequest) -> None:
+    async def handle(self, caller: IncomingRequest) -> None:
         body = b"".join(caller.received) + await caller.body.read()
         target = caller.path + (f"?{caller.query}" if caller.query else "")
-        request = OutboundRequest(
-            caller.method,
-            target,
-            self._headers(caller),
-            body or None,
-            timeout_s=self._timeout_s,
-            max_response_bytes=MAX_RESPONSE_BYTES,
-        )
-        traffic = self._traffic
-        if traffic and _identity(traffic.request) == _identity(request):
-            traffic.unguarded += "X-Idempotency-Attempt" not in caller.headers
-            response = await self._forward_payment(request, traffic)
+        # A Host that names the relay is left out, so that the client names the backend instead.
+        headers = [
+            (name.encode(), value.encode(errors="surrogateescape"))
+            for name, value in caller.headers.items()
+            if name.lower() not in FRAMING and (name, f"http://{value}") != ("Host", self.url)
+        ]
+        request = OutboundRequest(caller.method, target, headers, body or None)
+        payment = self.payment
+        if payment and _identity(payment.request) == _identity(request):
+            if payment.through == "rules" and "X-Idempotency-Attempt" not in caller.headers:
+                payment.unguarded = True
+            response = await self._forward_copy(request, payment)
         else:
-            response = await self._forward(request, [])
-        if response is None:
-            caller.connection.break_off()
-        else:
+            response = await fetch(self._backend, request, self.timeout_s)
+        if isinstance(response, Response):
             caller.respond(response)
             await caller.connection.drain()
+        else:
+            caller.connection.break_off()
 
-    async def _forward_payment(self, request: OutboundRequest, traffic: Traffic) -> Response | None:
-        traffic.copies += 1
-        injected = traffic.injected if traffic.copies == 1 else None
-        if injected == "request lost":
+    async def _forward_copy(self, request: OutboundRequest, payment: Payment) -> Result | None:
+        payment.copies += 1
+        lose = payment.lose if payment.copies == 1 else None
+        if lose == "request":
             return None
-        traffic.forwards.append(ended := asyncio.Event())
-        if response := await self._forward(request, traffic.failures):
-            traffic.responses.append(response)
-        ended.set()
-        traffic.responded.set()
-        if injected == "late":
-            await traffic.release.wait()
-        return None if injected == "response lost" else response
-
-    async def _forward(
-        self, request: OutboundRequest, failures: list[NoResponse]
-    ) -> Response | None:
-        try:
-            return await self._client.fetch(request)
-        except NoResponse as error:
-            failures.append(error)
-            return None
-
-    def _headers(self, caller: IncomingRequest) -> Headers:
-        """The headers to forward. A Host that names the relay is changed to name the backend."""
-        headers = []
-        for name, value in caller.headers.items():
-            if name.lower() == "host" and value == self._host:
-                headers.append((b"Host", self.backend_host))
-            elif name.lower() not in FRAMING:
-                headers.append((name.encode(), value.encode(errors="surrogateescape")))
-        return headers
+        forward = asyncio.create_task(fetch(self._backend, request, self.timeout_s))
+        payment.forwards.append(forward)
+        response = await forward
+        if payment.hangs_up and payment.hangs_up.cancel():
+            await asyncio.wait([payment.hangs_up])
+        return None if lose == "response" else response
 
 
 def _identity(request: OutboundRequest) -> tuple[str, str, bytes]:
@@ -145,22 +117,14 @@ def _identity(request: OutboundRequest) -> tuple[str, str, bytes]:
 
 
 class TemporaryProxy(NamedTuple):
-    proxy_url: str
+    url: str
     relay: Relay
     store: Store
 
 
-@contextmanager
-def temporary_database() -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="idempotency-verify-") as name:
-        Path(name).chmod(0o711)  # under root, Postgres runs as another account
-        with embedded.attached(Path(name, "data")) as url:
-            yield url
-
-
 def _rule_under_test(rule: Rule) -> Rule:
     """Enforce a shadow rule, and drop custom error bodies so that `verify` can parse errors."""
-    mode: Mode = "off" if rule.mode == "off" else "enforce"
+    mode = "off" if rule.mode == "off" else "enforce"
     return rule.with_changes(mode=mode, errors={}, error_body={})
 
 
@@ -168,11 +132,14 @@ def _rule_under_test(rule: Rule) -> Rule:
 async def temporary_proxy(
     file: Settings, database_url: str, backend_timeout_s: float
 ) -> AsyncIterator[TemporaryProxy]:
-    with (
-        closing(Relay(file.upstream, backend_timeout_s)) as relay,
-        socket.create_server(("127.0.0.1", 0)) as listening,
-    ):
-        await relay.start()
+    async with AsyncExitStack() as stack:
+        relay_socket = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        relay = Relay(url_of(relay_socket, None), file.upstream, backend_timeout_s)
+        server = Server(relay.handle, unrouted_error_response, _BOUNDS, _MAX_CONNECTIONS)
+        await server.start(relay_socket, None)
+        stack.callback(server.close)
+        stack.callback(server.stop_accepting)
+
         own = {
             "rules": tuple(map(_rule_under_test, file.rules)),
             "upstream": Upstream.model_validate({"url": relay.url, "host": file.upstream.host}),
@@ -181,13 +148,15 @@ async def temporary_proxy(
             "tls": None,
         }
         settings = file.model_copy(update=own)
-        with closing(Store.connect(database_url, settings)) as store:
-            membership = await prepare(store, settings, accept_key_change=False)
-            worker = Worker(settings, database_url, listening)
-            running = asyncio.create_task(worker.run())
-            try:
-                await worker.open(membership)
-                yield TemporaryProxy(f"http://127.0.0.1:{listening.getsockname()[1]}", relay, store)
-            finally:
-                await worker.stop(0)
-                await running
+        store = Store.connect(database_url, settings)
+        stack.callback(store.close)
+        membership = await prepare(store, settings, accept_key_change=False)
+        listening = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        worker = Worker(settings, database_url, listening)
+        running = asyncio.create_task(worker.run())
+        try:
+            await worker.open(membership)
+            yield TemporaryProxy(url_of(listening, None), relay, store)
+        finally:
+            await worker.stop(0)
+            await running

@@ -7,22 +7,50 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl
 
 import typer
 
-from proxy.config.layers import LayeredRule
 from proxy.config.loader import SettingsWithOrigins
-from proxy.errors import printable
-from proxy.messages import Response
+from proxy.errors import NoResponse, printable
+from proxy.messages import Response, joined
 from proxy.onboarding.files import to_yaml
 from proxy.onboarding.http_file import KEY, Sample
+from proxy.rules.probe import Probe
 from proxy.rules.routing import match
-from proxy.rules.selectors import Selector
+
+Through = Literal["backend", "rules"]
+
+_HEADINGS = {"backend": "Straight at the backend", "rules": "Through these rules"}
+_INDENT = " " * 10
+_MAX_DEPTH = 8  # How deep in a body the key is looked for. Arbitrary.
 
 
-class Advice(NamedTuple):
+class Reply(NamedTuple):
+    """What a caller got."""
+
+    status: int | None = None
+    kind: str = ""  # "replayed", or the code of one of the proxy's errors
+    detail: str = ""
+
+    @classmethod
+    def of(cls, result: Response | NoResponse) -> Self:
+        if isinstance(result, NoResponse):
+            return cls()
+        if joined(result.headers, b"idempotent-replayed"):
+            return cls(result.status, "replayed")
+        if result.body.startswith(b'{"type": "urn:idempotency-proxy:'):
+            problem = json.loads(result.body)
+            return cls(result.status, problem["code"], problem["detail"])
+        return cls(result.status)
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.kind}".strip() if self.status else "no response"
+
+
+@dataclass(frozen=True)
+class Advice:
     why: str
     yaml: str | None = None  # The suggested fix.
     place: str | None = None  # FILE:LINE
@@ -34,7 +62,7 @@ class Case:
 
     name: str
     title: str
-    through: Literal["backend", "rules"]
+    through: Through
     sent: int
     reached: int  # How many copies reached the backend.
     stored: int  # How many of those got a response that the rule stores.
@@ -54,8 +82,15 @@ class Case:
     def failed(self) -> bool:
         return self.through == "rules" and (self.is_repeated or self.fault is not None)
 
-    def fail(self, fault: str, advice: Advice) -> None:
-        self.fault = fault
+    @property
+    def likeness(self) -> str:
+        """A phrase to put after the number of responses that were stored."""
+        if self.stored < 2:
+            return ""
+        return ", with different answers" if self.differed else ", with the same answer"
+
+    def fail(self, error: str, advice: Advice) -> None:
+        self.fault = error
         self.advice.append(advice)
 
 
@@ -66,43 +101,80 @@ class SampleRefused(Exception):
         self.advice = advice
 
 
-@dataclass
 class Report:
-    cases: list[Case] = field(default_factory=list)
-    refusal: Advice | None = None
+    """Prints each case as it ends, and each piece of advice only once."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json  # If so, the text goes to stderr.
+        self._cases: list[Case] = []
+        self._advised: set[Advice] = set()
+        self.refusal: Advice | None = None
 
     @property
     def exit_status(self) -> int:
-        return 1 if any(case.failed for case in self.cases) else 2 if self.refusal else 0
+        return 1 if any(case.failed for case in self._cases) else 2 if self.refusal else 0
 
-    @property
-    def verdict(self) -> str:
+    def add(self, case: Case) -> None:
+        if not self._cases or case.through != self._cases[-1].through:
+            self._say(f"\n{_HEADINGS[case.through]}", bold=True)
+        self._cases.append(case)
+        word, color = ("note", "yellow") if case.advice else ("ok", "green")
+        if case.failed or case.is_repeated:
+            word, color = ("FAILED", "red") if case.failed else ("repeated", "yellow")
+        self._say(typer.style(f" {word}".ljust(len(_INDENT)), fg=color) + case.title)
+        counts = f"{case.sent} sent, {case.reached} reached the backend, {case.stored} accepted"
+        replies = (f"{each} (x{n})" if n > 1 else each for each, n in Counter(case.replies).items())
+        self._say(f"{_INDENT}{counts}{case.likeness}")
+        self._say(f"{_INDENT}the caller got: {', '.join(replies)}")
+        for advice in case.advice:
+            if advice not in self._advised:
+                self._advise(advice, _INDENT)
+
+    def conclude(self) -> None:
+        if self.refusal:
+            self._say("")
+            self._advise(self.refusal, "")
+        self._say(f"\n{self._verdict()}", bold=True)
+        if self.exit_status < 2:
+            self._say('"Accepted" means that it gave a response that the rule stores.')
+        if self._as_json:
+            members = {
+                "passed": self.exit_status == 0,
+                "verdict": self._verdict(),
+                "refusal": self.refusal and asdict(self.refusal),
+                "cases": [asdict(case) | {"failed": case.failed} for case in self._cases],
+            }
+            typer.echo(json.dumps(members, indent=2))
+
+    def _verdict(self) -> str:
         """The closing sentence. It says "accepted", since a response does not prove a charge."""
         if self.exit_status == 2:
             return "Nothing is proved: the sample was refused."
-        without, within = (
-            max(
-                (each for each in self.cases if each.through == through and each.callers == 1),
-                key=lambda each: each.stored,
-            )
-            for through in ("backend", "rules")
-        )
-        start = f"Without the proxy your backend accepted one payment {_times(without.stored)}"
-        if without.stored > 1:
-            start += ", with different answers" if without.differed else ", with the same answer"
-        if within.stored == 1 and any(each.failed and each.is_repeated for each in self.cases):
+        without, within = self._worst_case("backend"), self._worst_case("rules")
+        times = _times(without.stored) + without.likeness
+        start = f"Without the proxy your backend accepted one payment {times}"
+        if within.stored == 1 and any(each.failed and each.is_repeated for each in self._cases):
             return f"{start}. These rules did not guard it: only the backend refused the copies."
-        faults = ", and ".join(dict.fromkeys(each.fault for each in self.cases if each.fault))
-        end = f" But {faults}." if faults else ""
+        errors = ", and ".join(dict.fromkeys(each.fault for each in self._cases if each.fault))
+        end = f" But {errors}." if errors else ""
         return f"{start}; with these rules, {_times(within.stored)}.{end}"
+
+    def _worst_case(self, through: Through) -> Case:
+        cases = (each for each in self._cases if each.through == through and each.callers == 1)
+        return max(cases, key=lambda each: each.stored)
+
+    def _advise(self, advice: Advice, indent: str) -> None:
+        self._advised.add(advice)
+        self._say(textwrap.indent(textwrap.fill(printable(advice.why), 88), indent))
+        if line := "  ".join(filter(None, (advice.yaml, advice.place and f"# {advice.place}"))):
+            self._say(f"{indent}  {printable(line)}", fg="cyan")
+
+    def _say(self, text: str, **style: Any) -> None:
+        typer.secho(text, err=self._as_json, **style)
 
 
 def _times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count} times")
-
-
-_MAX_DEPTH = 8  # How deep in a body the key is looked for. Arbitrary.
-_STABLE_SCOPE = "{jwt: {jwks_url: URL}, scope: jwt:sub}"
 
 
 class Advisor:
@@ -112,10 +184,8 @@ class Advisor:
         rules, self._sample = loaded.settings.rules, sample
         found = match(rules, sample.method, sample.path)
         self.rule = found.rule if found else None
-        self._stack: LayeredRule | None = (
-            loaded.layered_rules[rules.index(found.rule)] if found else None
-        )
-        self._file = loaded.layered_rules[0].layers[1].document if loaded.layered_rules else None
+        self._layers = loaded.layered_rules[rules.index(found.rule)] if found else None
+        self._file = loaded.layered_rules[0].layers[1].document  # That of the user's `defaults`.
 
     def for_unguarded(self) -> Advice:
         sample, rule = self._sample, self.rule
@@ -123,7 +193,7 @@ class Advisor:
             return self._advice("This request's route is off.", "mode: enforce")
         if rule and not rule.is_fallback:
             return self._for_key_elsewhere()
-        path, key = to_yaml(sample.path.replace(KEY, "{key}")), to_yaml(self._key_place())
+        path, key = to_yaml(sample.path.replace(KEY, "{key}")), _key_selector(self._sample)
         route = f"- {{path: {path}, methods: [{sample.method}], key: {key}}}"
         return Advice("No route guards this request. Add one under `routes`.", route)
 
@@ -133,7 +203,8 @@ class Advisor:
             return self._advice(why, "credentials_change: true")
         return self._advice(
             "The new credential made it another caller's key. Take the caller from a verified "
-            f"token, as in {_STABLE_SCOPE}, or refuse a key that is already in use.",
+            "token, as in {jwt: {jwks_url: URL}, scope: jwt:sub}, or refuse a key that is already "
+            "in use.",
             "unique_keys: always",
         )
 
@@ -152,13 +223,11 @@ class Advisor:
                 "backend longer with `absent_after`, and have the probe prove itself."
             )
             return self._advice(why, "control: true  # under probe", "probe")
-        return self._advice("The first answer had expired when the retry came.", "ttl: 24h")
+        return self._advice("The first response had expired when the retry came.", "ttl: 24h")
 
-    def for_false_negative_probe(self, note: str) -> Advice:
-        assert self.rule
-        assert self.rule.probe
+    def for_false_negative_probe(self, probe: Probe, note: str) -> Advice:
         why = f"The probe did not find a payment that was made: {note}."
-        if self.rule.probe.absent_after is not None and not self.rule.probe.control:
+        if probe.absent_after is not None and not probe.control:
             why += " If it stays so, `absent_after` frees the key and a retry is charged again."
             return self._advice(why, "control: true  # under probe", "probe")
         return self._advice(f"{why} Check what it asks, and with which credential.", None, "probe")
@@ -166,27 +235,27 @@ class Advisor:
     def for_false_positive_probe(self) -> Advice:
         why = (
             "The probe found a payment that never reached the backend. "
-            "Have it ask for this payment alone, and say which answers mean paid."
+            "Have it ask for this payment alone, and say which responses mean paid."
         )
         return self._advice(why, "outcomes: [{body: {status: paid}, then: store}]", "probe")
 
     def for_shared_response(self, header: str) -> Advice | None:
         if self.rule is None or self.rule.vouched_selectors:
             return None
-        read = {
-            "cookie" if each.source == "cookie" else each.name
-            for each in self.rule.key_scheme.scope
-        }
-        if header.lower() in read:
-            return None
-        why = f"`scope` does not read {header}, so any caller with this key is shown the answer."
+        for each in self.rule.key_scheme.scope:
+            if header.lower() == ("cookie" if each.source == "cookie" else each.name):
+                return None
+        why = f"`scope` does not read {header}, so any caller with this key gets the response."
         return self._advice(why, f"scope: {self._selector_of(header)}")
 
     def for_other_caller(self, header: str) -> Advice:
-        why = f"Another {header} was shown the answer, so `scope` does not tell the two apart."
+        why = f"Another {header} was shown the response, so `scope` does not tell the two apart."
         return self.for_shared_response(header) or self._advice(why, None, "scope")
 
-    def for_proxys_refusal(self, code: str, detail: str) -> Advice:
+    def for_proxys_refusal(self, reply: Reply) -> Advice:
+        _, code, detail = reply
+        if not detail:
+            return Advice(f"The rules did not forward the sample, which got {reply}.")
         why = f"The rules refuse the sample with {code}: {detail}"
         if code in ("key_missing", "key_reused"):
             return self._for_key_elsewhere(f"{why} ")
@@ -194,12 +263,14 @@ class Advisor:
             return self._advice(why, "max_key_length: 255")
         if code == "key_invalid" and "UUID" in detail:
             return self._advice(f"{why} Let {KEY} stand alone, or take any key.", "format: any")
-        if code == "scope_missing" and self._sample.header("Cookie"):
+        if code == "scope_missing" and "Cookie" in self._sample.headers:
             return self._advice(why, f"scope: {self._selector_of('Cookie')}")
         return Advice(why)
 
-    def for_backends_refusal(self, response: Response) -> Advice:
-        status = response.status
+    def for_backends_refusal(self, result: Response | NoResponse) -> Advice:
+        if isinstance(result, NoResponse):
+            return Advice(f"The backend gave no response: {result}.")
+        status = result.status
         why = f"The backend answered the sample with {status}, which the rule does not store."
         if 300 <= status < 400:
             why += " If that is how it says paid, a retry would be charged again."
@@ -211,14 +282,14 @@ class Advisor:
 
     def _for_key_elsewhere(self, start: str = "") -> Advice:
         why = f"{start}The rule does not look where the sample has {KEY}."
-        return self._advice(why, f"key: {to_yaml(self._key_place())}")
+        return self._advice(why, f"key: {_key_selector(self._sample)}")
 
     def _advice(self, why: str, yaml: str | None, field: str = "") -> Advice:
         """Point at the line of the user's file that sets the field, or else at the route."""
         field = field or (yaml or "").partition(":")[0]
-        if self._stack is None:
+        if self._layers is None:
             return Advice(why, yaml)
-        origin, route = self._stack.origin(field), self._stack.route
+        origin, route = self._layers.origin(field), self._layers.route
         if origin and origin.document is self._file:
             return Advice(why, yaml, str(origin.place(field)))
         if route.document is self._file:
@@ -228,87 +299,29 @@ class Advisor:
     def _selector_of(self, header: str) -> str:
         if header.lower() != "cookie":
             return to_yaml(f"header:{header}")
-        names = re.findall(r"(?:^|;) *([\w.-]+)=", self._sample.header("Cookie") or "")
+        names = re.findall(r"(?:^|;) *([\w.-]+)=", self._sample.headers.get("Cookie", ""))
         return to_yaml(f"cookie:{names[0] if len(names) == 1 else 'NAME'}")
 
-    def _key_place(self) -> str:
-        places = [str(each) for each in _key_places(self._sample) if each.name.isprintable()]
-        places.sort(key=lambda each: "idempoten" not in each.lower())
-        return next(iter(places), "header:Idempotency-Key")
 
-
-def _key_places(sample: Sample) -> Iterator[Selector]:
-    """A selector for each place where the sample has its key."""
-    yield from (Selector("header", name) for name, value in sample.headers if KEY in value)
-    members: Any = dict(parse_qsl(sample.body))
+def _key_selector(sample: Sample) -> str:
+    """A selector, as YAML, for the likeliest of the places where the sample has its key."""
+    body: Any = dict(parse_qsl(sample.body))
     with suppress(ValueError, RecursionError):
-        members = json.loads(sample.body)
-    yield from (Selector("body", ".".join(names)) for names in _members_with_key(members, ()))
-    query = parse_qsl(sample.target.partition("?")[2])
-    yield from (Selector("query", name) for name, value in query if KEY in value)
-    if KEY in sample.path:
-        yield Selector("path", "key")
+        body = json.loads(sample.body)
+    parts = {
+        "header": dict(sample.headers),
+        "body": body,
+        "query": dict(parse_qsl(sample.target.partition("?")[2])),
+        "path": {"key": sample.path},
+    }
+    places = [f"{source}:{name}" for source in parts for name in _names_with_key(parts[source])]
+    places.sort(key=lambda each: "idempoten" not in each.lower())
+    return to_yaml(next(filter(str.isprintable, places), "header:Idempotency-Key"))
 
 
-def _members_with_key(value: Any, names: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _names_with_key(value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
     if isinstance(value, str) and KEY in value and names:
-        yield names
+        yield ".".join(names)
     elif isinstance(value, dict | list) and len(names) < _MAX_DEPTH:
         for name, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members_with_key(member, (*names, str(name)))
-
-
-_HEADINGS = {"backend": "Straight at the backend", "rules": "Through these rules"}
-_INDENT = " " * 10
-
-
-class ProgressPrinter:
-    """Prints each case as it ends, and each piece of advice only once."""
-
-    def __init__(self, *, to_stderr: bool) -> None:
-        self._to_stderr, self._through = to_stderr, ""
-        self._advised: set[Advice] = set()
-
-    def show(self, case: Case) -> None:
-        if case.through != self._through:
-            self._through = case.through
-            self._say(typer.style(f"\n{_HEADINGS[case.through]}", bold=True))
-        word, color = ("note", "yellow") if case.advice else ("ok", "green")
-        if case.failed or case.is_repeated:
-            word, color = ("FAILED", "red") if case.failed else ("repeated", "yellow")
-        self._say(typer.style(f" {word}".ljust(len(_INDENT)), fg=color) + case.title)
-        counts = f"{case.sent} sent, {case.reached} reached the backend, {case.stored} accepted"
-        if case.stored > 1:
-            counts += ", with different answers" if case.differed else ", with the same answer"
-        replies = (f"{each} (x{n})" if n > 1 else each for each, n in Counter(case.replies).items())
-        self._say(f"{_INDENT}{counts}\n{_INDENT}the caller got: {', '.join(replies)}")
-        for advice in case.advice:
-            if advice not in self._advised:
-                self._advised.add(advice)
-                self._advise(advice, _INDENT)
-
-    def conclude(self, report: Report) -> None:
-        if report.refusal:
-            self._say("")
-            self._advise(report.refusal, "")
-        self._say(typer.style(f"\n{report.verdict}", bold=True))
-        if report.exit_status < 2:
-            self._say('"Accepted" means that it gave an answer that the rule stores.')
-
-    def _advise(self, advice: Advice, indent: str) -> None:
-        self._say(textwrap.indent(textwrap.fill(printable(advice.why), 88), indent))
-        if line := "  ".join(filter(None, (advice.yaml, advice.place and f"# {advice.place}"))):
-            self._say(typer.style(f"{indent}  {printable(line)}", fg="cyan"))
-
-    def _say(self, text: str) -> None:
-        typer.echo(text, err=self._to_stderr)
-
-
-def report_as_json(report: Report) -> dict[str, Any]:
-    cases = [
-        asdict(case) | {"failed": case.failed, "advice": [each._asdict() for each in case.advice]}
-        for case in report.cases
-    ]
-    refusal = report.refusal and report.refusal._asdict()
-    passed = report.exit_status == 0
-    return {"passed": passed, "verdict": report.verdict, "refusal": refusal, "cases": cases}
+            yield from _names_with_key(member, (*names, str(name)))

@@ -62,10 +62,12 @@ async def test_the_backend_names_bad_input_and_charges_nothing(sample, headers, 
     assert (await request(sample.port, "GET", "/ledger")).json == {"data": []}
 
 
-async def test_the_tour_fails_if_nothing_guards_the_backend(sample):
+async def test_the_tour_fails_if_nothing_guards_the_backend(aiohttp_client):
+    payments = Payments()
+    sample = await aiohttp_client(payments.application())
     url = f"http://127.0.0.1:{sample.port}"
     with pytest.raises(TourFailed, match="One charge"):
-        await Tour(sample.session, Console(file=io.StringIO()), url, url).run()
+        await Tour(sample.session, Console(file=io.StringIO()), url, url, payments).run()
 
 
 def test_a_busy_port_is_avoided(backend):

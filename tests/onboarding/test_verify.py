@@ -224,7 +224,7 @@ async def test_a_probe_that_finds_anything_fails(play, backend, monkeypatch, con
         ({"key": "header:X-Key"}, reset, "key_missing", "key: header:Idempotency-Key", 0),
         ({}, answer(401), "with 401", None, 1),
         ({"store_statuses": "2xx"}, answer(303), "with 303", "store_statuses: [2xx, 303]", 1),
-        ({}, reset, "gave no answer", None, 1),
+        ({}, reset, "gave no response", None, 1),
     ],
 )
 async def test_a_refused_sample_stops_the_run(
