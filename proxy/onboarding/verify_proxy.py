@@ -80,10 +80,12 @@ class Relay:
         body = b"".join(caller.received) + await caller.body.read()
         target = caller.path + (f"?{caller.query}" if caller.query else "")
         # A Host that names the relay is left out, so that the client names the backend instead.
+        names_relay = f"http://{caller.headers.get('Host')}" == self.url
+        left_out = FRAMING | {"host"} if names_relay else FRAMING
         headers = [
             (name.encode(), value.encode(errors="surrogateescape"))
             for name, value in caller.headers.items()
-            if name.lower() not in FRAMING and (name, f"http://{value}") != ("Host", self.url)
+            if name.lower() not in left_out
         ]
         request = OutboundRequest(caller.method, target, headers, body or None)
         payment = self.payment

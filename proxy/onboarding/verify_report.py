@@ -46,7 +46,7 @@ class Reply(NamedTuple):
         return cls(result.status)
 
     def __str__(self) -> str:
-        return f"{self.status} {self.kind}".strip() if self.status else "no response"
+        return f"{self.status} {self.kind}".strip() if self.status else "no answer"
 
 
 @dataclass(frozen=True)

@@ -191,6 +191,11 @@ async def test_a_key_that_no_rule_reads_is_located(play, backend):
     assert {each.path for each in backend.ledger} == {"/api/v1/pay"}
 
 
+async def test_a_rewritten_host_names_the_backend_and_not_the_relay(play, backend):
+    await play({}, upstream={"url": backend.url, "host": "rewrite"})
+    assert {each.header("Host") for each in backend.ledger} == {f"127.0.0.1:{backend.port}"}
+
+
 async def test_a_probe_that_frees_a_paid_key_fails(play, backend, monkeypatch):
     monkeypatch.setattr(verify, "_PROBE_S", 60)  # the case ends as soon as the key is freed
     backend.on("/status", answer(404))
