@@ -11,6 +11,8 @@ command reports a problem that its user can fix by raising `SetupError`, which `
 a traceback.
 """
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -76,6 +78,10 @@ def _options(
 
 
 def main() -> None:
+    # A quarter of a short command's time would go to searching imported modules for garbage, as
+    # they load and again at the exit. The threshold is arbitrary; the default is 700.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except SetupError as error:

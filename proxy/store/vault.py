@@ -9,21 +9,32 @@ import hmac
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import TypeAdapter
 
 from proxy.core.digests import RequestDigest
 from proxy.core.records import AttemptResult, Claim, RecordPolicy
 from proxy.messages import Response
 
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
 _PLAIN, _SEALED = b"\0", b"\1"
 _PLAIN_FINGERPRINT_BYTES = 32
 _ABOVE_ALL = b"\xff" * 32
 _REMEMBERED = TypeAdapter(dict[str, str])
+
+
+@cache
+def _aes_gcm() -> "type[AESGCM]":
+    """Importing this is a tenth of a command's start, and only `encryption` needs it."""
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM
 
 
 def key_id(key: bytes) -> bytes:
@@ -158,13 +169,13 @@ class Vault:
         except (InvalidTag, ValueError):
             return None
 
-    def _cipher(self, used_id: bytes, record_id: bytes) -> AESGCM:
+    def _cipher(self, used_id: bytes, record_id: bytes) -> "AESGCM":
         """Derives a key for this record alone.
 
         A value that is copied to another record then fails to open, and no key is used often
         enough for random nonces to collide.
         """
-        return AESGCM(hmac.digest(self._keys[used_id], b"seal" + record_id, "sha256"))
+        return _aes_gcm()(hmac.digest(self._keys[used_id], b"seal" + record_id, "sha256"))
 
     def _blinded(self, used_id: bytes | None, digest: RequestDigest) -> tuple[bytes, bytes, bytes]:
         """With a key, a reader of the database cannot test guesses at a request's body."""
