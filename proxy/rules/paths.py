@@ -117,7 +117,9 @@ class PathPattern:
 
     @property
     def stored_shape(self) -> str:
-        return quote(self.shape, safe="/*", errors="replace")
+        """As `shape`, but percent-encoded, so that a literal `*` is not taken for a name."""
+        segments = list(map(_encoded, self.segments))
+        return "/" + "/".join([*segments, "**"] if self.open_ended else segments)
 
     @property
     def example_path(self) -> str:
@@ -135,8 +137,7 @@ class PathPattern:
         position = dict(self.names).get(name)
         for at, texts in enumerate(self.segments):
             if at == position and _has_text_beside_a_name(texts):
-                around = "*".join(quote(each, "", errors="replace") for each in texts)
-                return f"{at}.{self._names_at(at).index(name)}:{around}"
+                return f"{at}.{self._names_at(at).index(name)}:{_encoded(texts)}"
         return str(position)
 
     def matches(self, folded: Sequence[str]) -> bool:
@@ -192,6 +193,10 @@ def _check(segment: str) -> None:
         raise ValueError(f"expected plain text, {{name}}, * or a final ** in place of {segment}")
     if "}{" in segment:
         raise ValueError(f"expected some text between the names in {segment}")
+
+
+def _encoded(texts: Sequence[str]) -> str:
+    return "*".join(quote(each, safe="", errors="replace") for each in texts)
 
 
 def _folded(segment: str) -> _Segment:

@@ -180,11 +180,7 @@ def _member_path(text: str) -> str:
 
 
 def _ignored(text: str) -> str:
-    if not text.strip().startswith("query:"):
-        return _member_path(text)
-    if (selector := _selector(text)) == WHOLE_QUERY:
-        raise ValueError("expected the name of one parameter, as in query:nonce")
-    return str(selector)
+    return str(_selector(text)) if text.strip().startswith("query:") else _member_path(text)
 
 
 def _remembered_name(text: str) -> str:

@@ -74,7 +74,6 @@ def test_sections_become_a_rules_values(loaded, tmp_path):
         ("outcomes: [{text: '', then: free}]", "expected some text"),
         ("replay_echo: query:id", "body:NAME or header:NAME"),
         ("replay_echo: header:Content-Length", "framed"),
-        ("ignore: 'query:**'", "one parameter"),
         ("key: 'query:**'", "for scope and namespace"),
         ("namespace: host:port", "expected host:name"),
         ("outcomes: [{then: store, as: 402}]", "unknown field"),

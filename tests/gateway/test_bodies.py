@@ -105,6 +105,12 @@ async def test_a_trailing_slash_and_an_ignored_parameter_make_no_other_request(s
     assert len(backend.ledger) == 8
 
 
+async def test_the_whole_query_can_be_ignored(start):
+    proxy = await start(defaults={"ignore": "query:**"})
+    assert (await proxy.pay("k", path="/payments?at=1&sign=a")).status == 201
+    assert (await proxy.pay("k", path="/payments?at=2")).replayed
+
+
 async def test_a_record_keeps_the_parameters_that_it_ignored(start):
     proxy = await start(defaults={"ignore": ["query:nonce"]})
     await proxy.pay("k", {"nonce": 1}, path="/payments?nonce=1&shop=1")

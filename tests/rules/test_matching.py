@@ -160,3 +160,10 @@ def test_a_value_in_a_path_as_it_was_sent(pattern, path, expected):
     pattern = PathPattern.parse(pattern)
     segments = pattern.segments_as_sent(path)
     assert (segments and pattern.values(segments)["id"]) == expected
+
+
+@pytest.mark.parametrize("text", ["/%2A{n}", "/a%2Fb/{n}/**", "/{a}:x/*", "/é/%2A"])
+def test_a_stored_pattern_matches_what_the_original_does(text):
+    pattern = PathPattern.parse(text)
+    stored = PathPattern.from_stored(pattern.stored_shape)
+    assert (stored.segments, stored.open_ended) == (pattern.segments, pattern.open_ended)
