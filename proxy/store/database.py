@@ -152,10 +152,10 @@ class Database:
         try:
             session = self.pool.reuse(now, timeout_s) or await self.pool.connect(now, timeout_s)
             # `session.transaction()` is not used, because its rollback hangs on a silent server.
-            await session.execute(_BEGIN_SETUP)
-            # A session that waited for the lock would hold a snapshot, and the holder's CREATE
-            # INDEX CONCURRENTLY would then wait for that session in turn.
-            while await session.execute(_TRY_SETUP_LOCK) == "SELECT 0":
+            # No transaction stays open while it waits for the lock. The holder's CREATE INDEX
+            # CONCURRENTLY could wait for that transaction in turn, and neither would ever end.
+            while await session.execute(f"{_BEGIN_SETUP}; {_TRY_SETUP_LOCK}") == "SELECT 0":
+                await session.execute("ROLLBACK")
                 await asyncio.sleep(_LOCK_POLL_S)
             yield Connection(session, self.clock)
             await session.execute("COMMIT")

@@ -10,7 +10,7 @@ import pytest
 
 from proxy.store import Store, schema
 from proxy.store.database import Unavailable
-from tests.rig import PATIENCE, sql
+from tests.rig import PATIENCE, eventually, sql
 
 pytestmark = pytest.mark.one_server  # they need an empty database
 
@@ -78,6 +78,22 @@ async def test_of_many_at_once_one_migrates(database_url):
     for database in databases:
         database.close()
     assert sorted(name for names in applied for name in names) == [f.stem for f in schema.shipped()]
+
+
+async def test_waiting_for_a_migration_keeps_no_transaction_open(database, database_url):
+    """An index that is built concurrently waits for open transactions, and so would never end."""
+    between_tries = """SELECT FROM pg_stat_activity
+        WHERE datname = current_database() AND state = 'idle' AND query = 'ROLLBACK'"""
+
+    async def take_the_lock():
+        async with database._database.exclusive():
+            pass
+
+    async with database._database.exclusive():
+        waiting = asyncio.create_task(take_the_lock())
+        await eventually(lambda: sql(database_url, between_tries))
+        assert not waiting.done()
+    await waiting
 
 
 async def test_an_upgrade_applies_what_is_new_and_the_older_release_still_starts(database, release):
