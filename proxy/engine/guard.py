@@ -132,8 +132,9 @@ class Guard:
         return record
 
     async def _find(self, guarded: GuardedRequest) -> Record | None:
-        records = await find(self._store, guarded.identity)
-        return await self._inspector.choose(guarded, records)
+        if not guarded.identity.others:
+            return await self._store.records.read(guarded.identity.id)
+        return await self._inspector.choose(guarded, await find(self._store, guarded.identity))
 
     async def _find_rival(self, guarded: GuardedRequest, claim: Claim) -> Record | None:
         """Looks for a record of this request at another id, and frees the claim if there is one.
@@ -203,8 +204,6 @@ async def find(store: Store, identity: Identity) -> list[Record]:
 
     A fence counts only at the id that the request would claim, and only if there is no record.
     """
-    if not identity.others:
-        return [record] if (record := await store.records.read(identity.id)) else []
     found = await store.records.read_all(identity.ids)
     if records := [each for each in found if not each.is_fence]:
         return sorted(records, key=lambda each: each.age_s, reverse=True)

@@ -31,9 +31,9 @@ BACKLOG = 4096  # Linux's default for net.core.somaxconn, which caps it anyway
 _MAX_SPARE_TASKS = 256  # Arbitrary. Any more requests at once get a new task each.
 # The requests that are admitted or shed in one turn of the loop. By `scripts/bench flood`, more
 # leave too little time for those that are running, and fewer too little for refusing the rest.
-_HANDLED_PER_TURN = 512
+_STARTED_PER_TURN = 512
 # While more than this many wait, a new connection is cheaper to leave in the kernel's queue.
-_MAX_ARRIVED = 2 * _HANDLED_PER_TURN
+_MAX_ARRIVED = 2 * _STARTED_PER_TURN
 
 _Queue = OrderedDict[ServerConnection, None]  # oldest first
 
@@ -66,7 +66,8 @@ class Server:
         self._idle: _Queue = OrderedDict()
         self._rejected: _Queue = OrderedDict()
         self._opening: dict[ServerConnection, asyncio.Task[None]] = {}
-        self._arrived: deque[IncomingRequest] = deque()  # those that wait for their start
+        self._started = 0  # requests, in this turn of the loop
+        self._arrived: deque[IncomingRequest] = deque()  # those that wait for a later turn
         self._tasks: set[asyncio.Task[None]] = set()
         self._spare_tasks: list[asyncio.Future[tuple[IncomingRequest, Awaitable[None]]]] = []
 
@@ -159,27 +160,34 @@ class Server:
 
     # Requests
 
-    def serve(self, connection: ServerConnection, head: RequestHead) -> None:
-        if not self._arrived:
-            self._loop.call_soon(self._start_some)
+    def serve(self, connection: ServerConnection, head: RequestHead, is_pipelined: bool) -> None:
+        """Starts only so many in a turn, so that a flood cannot starve the running requests."""
         may_stream = len(self._busy) < self._max_streams
-        self._arrived.append(IncomingRequest(head, connection, may_stream, self._assign))
+        request = IncomingRequest(head, connection, may_stream, self._assign)
         self._busy.add(connection)
         self._idle.pop(connection, None)
+        if not (self._started or self._arrived):
+            self._loop.call_soon(self._begin_turn)
+        if is_pipelined or self._started >= _STARTED_PER_TURN:
+            self._arrived.append(request)
+        else:
+            self._start(request)
 
-    def _start_some(self) -> None:
-        """Only so many in one turn of the loop, so that a flood cannot starve the running ones."""
-        arrived = self._arrived
-        requests = [arrived.popleft() for _ in range(min(len(arrived), _HANDLED_PER_TURN))]
+    def _begin_turn(self) -> None:
+        self._started, arrived = 0, self._arrived
         if arrived:
-            self._loop.call_soon(self._start_some)
-        for request in requests:
-            try:
-                work = self._handle(request)
-            except Exception as error:
-                _fail(request, error, is_running=True)
-                work = None
-            self._assign(request, work)
+            self._loop.call_soon(self._begin_turn)
+        for _ in range(min(len(arrived), _STARTED_PER_TURN)):
+            self._start(arrived.popleft())
+
+    def _start(self, request: IncomingRequest) -> None:
+        self._started += 1
+        try:
+            work = self._handle(request)
+        except Exception as error:
+            _fail(request, error, is_running=True)
+            work = None
+        self._assign(request, work)
 
     def _assign(self, request: IncomingRequest, work: Work) -> None:
         request.work = work

@@ -42,7 +42,7 @@ class Bounds(NamedTuple):
 class _Server(Protocol):
     error_response: Callable[[Problem], Response]
 
-    def serve(self, connection: "ServerConnection", head: RequestHead) -> None:
+    def serve(self, connection: "ServerConnection", head: RequestHead, is_pipelined: bool) -> None:
         """Starts on a request, and calls `end_request` when it is over."""
 
     def forget(self, connection: "ServerConnection") -> None: ...
@@ -105,11 +105,10 @@ class ServerConnection(Peer):
         if data:
             self._received_at = self.loop.time()
             requests.unread += data
-        was_skipping = requests.bytes_to_skip
+        was_skipping, head = requests.bytes_to_skip, None
         try:
-            if not self.is_serving and (message := requests.read_head()):
+            if not self.is_serving and (head := requests.read_head()):
                 self.is_serving = True
-                self._server.serve(self, message)
             if requests.unread:
                 requests.read_body()
         except Problem as problem:
@@ -121,6 +120,8 @@ class ServerConnection(Peer):
         if self.is_serving:
             if len(requests.unread) > READ_BUFFER_BYTES:
                 self.pause_reading()
+            if head:
+                self._server.serve(self, head, is_pipelined=not data)
             return
         if was_skipping and not requests.bytes_to_skip:
             self._deadline, self._idle_since = None, self.loop.time()

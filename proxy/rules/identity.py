@@ -6,7 +6,6 @@ record names its caller in `owner`. A retry with a refreshed token then meets th
 refused, where it would otherwise be charged again.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Self
 
@@ -20,11 +19,6 @@ from proxy.rules.keys import Key, KeyScheme
 from proxy.rules.rule import Rule
 from proxy.rules.selectors import VOUCHED, Selector, Sources, Vouched
 
-# Part of the stored format. Version bits do not count: some SDKs set none.
-_HOLDS_UUID = re.compile("-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))).search
-_IS_UNGUESSABLE = re.compile(
-    r"[0-9a-f]{8}-[0-9a-f]{4}-[47][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
-).fullmatch
 _NO_NAMESPACE = digests.scope_digest([])
 CREDENTIAL = "the credential"
 
@@ -60,7 +54,7 @@ class Identity(Struct, frozen=True):
     def describe_caller(self) -> str | None:
         """What a record keeps in order to know its caller again. See callers.py."""
         scheme, sources = self.scheme, self.sources
-        is_random_key, has_caller = is_random_uuid(self.key), names_a_caller(scheme, sources)
+        is_random_key, has_caller = self.key.is_random_uuid, names_a_caller(scheme, sources)
         level = callers.level_for(scheme, is_random_key=is_random_key, has_caller=has_caller)
         return callers.describe_caller(scheme, level, sources.headers, self.salt)
 
@@ -106,7 +100,7 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
     """
     identities = []
     for each in filter(FoundKey.is_readable, found):
-        is_guessable = not (names_a_caller(each.scheme, each.sources) or is_random_uuid(each.key))
+        is_guessable = not (names_a_caller(each.scheme, each.sources) or each.key.is_random_uuid)
         identities.append(
             replace(
                 identify(each.scheme, each.mark, each.key, each.sources),
@@ -135,12 +129,7 @@ def identify(scheme: KeyScheme, mark: str, key: Key, sources: Sources) -> Identi
 def is_unique(scheme: KeyScheme, key: Key) -> bool:
     """Whether the key is one record for all callers."""
     unique = scheme.unique_keys
-    return unique == "always" or (unique == "uuids" and _HOLDS_UUID(key.text) is not None)
-
-
-def is_random_uuid(key: Key) -> bool:
-    """Nobody can guess such a key, or choose it by chance."""
-    return bool(_IS_UNGUESSABLE(key.text.lower()))
+    return unique == "always" or (unique == "uuids" and key.holds_uuid)
 
 
 def names_a_caller(scheme: KeyScheme, sources: Sources) -> bool:
@@ -156,7 +145,7 @@ def may_be_anonymous(rule: Rule, sources: Sources, key: Key) -> bool:
     if rule.scope_required != "with_cookies":
         return not rule.scope_required
     has_session = any(sources.headers.getall("Cookie", ()))
-    return not (has_session and rule.key_scheme.scope) or is_random_uuid(key)
+    return not (has_session and rule.key_scheme.scope) or key.is_random_uuid
 
 
 def _digest(parts: Mapping[str, Selector], sources: Sources) -> bytes:

@@ -175,12 +175,21 @@ NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
 _HEX = "[0-9a-f]"
 UUID = re.compile(rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}")
 _UUID4 = re.compile(rf"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}")
+_RANDOM_UUID = re.compile(_UUID4.pattern.replace("-4", "-[47]"), re.IGNORECASE | re.ASCII)
+# Which keys this finds is part of the stored format. Version bits do not count: some SDKs set none.
+_ANY_UUID = re.compile(UUID.pattern, re.IGNORECASE | re.ASCII)
 _FORMATS = {"uuid": (UUID, "a UUID"), "uuid4": (_UUID4, "a version 4 UUID")}
 
 
-class Key(Struct, frozen=True):
+class Key(Struct):
     text: str
     spellings: tuple[str, ...] = ()  # how else it was sent, and so how the backend may know it
+    is_random_uuid: bool = False  # Nobody can guess such a key, or choose it by chance.
+    holds_uuid: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_random_uuid = _RANDOM_UUID.fullmatch(self.text) is not None
+        self.holds_uuid = self.is_random_uuid or _ANY_UUID.search(self.text) is not None
 
 
 def unquoted(key: str) -> str:
