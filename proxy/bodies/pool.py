@@ -6,7 +6,7 @@ interrupted: the worst body of 10 MiB takes seconds, and in a shared queue a pay
 wait for it however fair the order was.
 
 Sending an ordinary body of 100 KB to a process costs about as much as parsing it. So the lane for
-the smallest bodies works on the event loop, one job in each turn, while its jobs are brief.
+the smallest bodies works on the event loop, a few milliseconds at a time, while its jobs are brief.
 """
 
 import asyncio
@@ -17,11 +17,11 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import partial
-from typing import TypeVar, TypeVarTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from proxy.admission import Backlog, QuotaKeys
 from proxy.errors import Overloaded
@@ -33,6 +33,13 @@ Arguments = TypeVarTuple("Arguments")
 _KIB, _MIB = 1024, 1024 * 1024
 INLINE_BYTES = 8 * _KIB  # The worst body of this size takes a few milliseconds.
 _BRIEF_S = 0.01  # The loop can spare this much in a turn. The value is arbitrary.
+_TURN_S = 0.005  # Arbitrary. The requests that are parsed in one turn share their commits.
+
+
+class _Job(NamedTuple):
+    size: int
+    work: Callable[[], Any]
+    result: asyncio.Future[Any]
 
 
 class ParsingPool:
@@ -59,7 +66,7 @@ class ParsingPool:
         """Raises Overloaded only if the work itself fails for want of memory or a process."""
         if size <= INLINE_BYTES:
             return work(*arguments)
-        return await self._lane_for(size).run(size, quota_keys, work, *arguments)
+        return await self._lane_for(size).run(size, quota_keys, partial(work, *arguments))
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -75,8 +82,8 @@ class _Lane:
     def __init__(self, max_wait_s: float, burst_bytes: int, *, may_use_loop: bool = False) -> None:
         """It admits what it can parse in `max_wait_s`, and always at least `burst_bytes`."""
         self._backlog = Backlog(max_wait_s, least=burst_bytes, first_guess=burst_bytes)
-        self._turn = asyncio.Lock()
-        self._own_turns: WeakValueDictionary[QuotaKeys, asyncio.Lock] = WeakValueDictionary()
+        self._queues: dict[QuotaKeys, deque[_Job]] = {}  # The tenant whose turn is next is first.
+        self._worker: asyncio.Task[None] | None = None
         self._may_use_loop, self._was_brief = may_use_loop, True
         self._pool: ProcessPoolExecutor | None = None
 
@@ -85,29 +92,14 @@ class _Lane:
         if backlog.used and not backlog.admits(quota_keys, size):
             raise Overloaded("parsing")
 
-    async def run(
-        self,
-        size: int,
-        quota_keys: QuotaKeys,
-        work: Callable[[*Arguments], Result],
-        *arguments: *Arguments,
-    ) -> Result:
+    async def run(self, size: int, quota_keys: QuotaKeys, work: Callable[[], Result]) -> Result:
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._queues.setdefault(quota_keys, deque()).append(_Job(size, work, result))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
         self._backlog.take(quota_keys, size)
         try:
-            # A tenant's jobs queue for the lane one by one, so that tenants take turns in it.
-            async with self._own_turns.setdefault(quota_keys, asyncio.Lock()), self._turn:
-                began = time.monotonic()
-                if self._may_use_loop and self._was_brief:
-                    await asyncio.sleep(0)  # Everything else that is ready goes first.
-                    result, self._was_brief = timed(work, *arguments)
-                else:
-                    result, self._was_brief = await self._in_process(work, *arguments)
-                self._backlog.note_pace(size, time.monotonic() - began)
-                return result
-        except (BrokenProcessPool, MemoryError, OSError) as error:
-            log.warning("a process for large bodies failed", error=type(error).__name__)
-            self.close()
-            raise Overloaded("parsing") from None
+            return await result
         finally:
             self._backlog.take(quota_keys, -size)
 
@@ -116,13 +108,41 @@ class _Lane:
             self._pool.shutdown(wait=False)
             self._pool = None
 
-    async def _in_process(
-        self, work: Callable[[*Arguments], Result], *arguments: *Arguments
-    ) -> tuple[Result, bool]:
-        self._pool = self._pool or ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _follow_parent
-        )
-        return await asyncio.wrap_future(self._pool.submit(partial(timed, work, *arguments)))
+    async def _work(self) -> None:
+        turn_ends_at = time.monotonic() + _TURN_S
+        while self._queues:
+            tenant, queue = next(iter(self._queues.items()))
+            job, began = queue.popleft(), time.monotonic()
+            if not job.result.done():
+                await self._do(job)
+                if time.monotonic() > turn_ends_at:
+                    await asyncio.sleep(0)
+                    turn_ends_at = time.monotonic() + _TURN_S
+                self._backlog.note_pace(job.size, time.monotonic() - began)
+            del self._queues[tenant]
+            if queue:
+                self._queues[tenant] = queue
+
+    async def _do(self, job: _Job) -> None:
+        try:
+            if self._may_use_loop and self._was_brief:
+                result, self._was_brief = timed(job.work)
+            else:
+                self._pool = self._pool or ProcessPoolExecutor(
+                    1, multiprocessing.get_context("spawn"), _follow_parent
+                )
+                running = self._pool.submit(timed, job.work)
+                result, self._was_brief = await asyncio.wrap_future(running)
+        except Exception as error:
+            if isinstance(error, BrokenProcessPool | MemoryError | OSError):
+                log.warning("a process for large bodies failed", error=type(error).__name__)
+                self.close()
+                error = Overloaded("parsing")
+            if not job.result.done():
+                job.result.set_exception(error)
+        else:
+            if not job.result.done():
+                job.result.set_result(result)
 
 
 def timed(work: Callable[[*Arguments], Result], *arguments: *Arguments) -> tuple[Result, bool]:
