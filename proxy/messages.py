@@ -5,7 +5,6 @@ Header fields are kept as bytes, so that what is forwarded is exactly what was s
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
 from string import punctuation
 from typing import NamedTuple, Protocol, Self
 from urllib.parse import quote
@@ -67,8 +66,7 @@ class Rest(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Response:
+class Response(Struct):
     status: int
     headers: Headers  # end-to-end only
     body: bytes

@@ -62,7 +62,7 @@ def examine(body: Body, policy: RecordPolicy, wanted: tuple[str, ...] = ()) -> P
     if body.content and (wanted or policy.compare == "canonical"):
         ignore = policy.ignore and tuple(e for e in policy.ignore if not e.startswith(_IN_QUERY))
         try:
-            plain = _inflated(body)
+            plain = _inflated(body) if body.content_encoding else body
             pieces, found = _read(plain, ignore, wanted)
             texts, as_sent = _as_fields(found) if found else ({}, {})
             canonical = pieces
@@ -127,7 +127,7 @@ def _bounded(values: list[str]) -> list[str]:
 
 
 def _inflated(body: Body) -> Body:
-    if not (body.content_encoding and (coding := coding_in(body.content_encoding))):
+    if not (coding := coding_in(body.content_encoding)):
         return body
     return Body(inflate(body.content, coding, MAX_INFLATED_BYTES), body.content_type)
 

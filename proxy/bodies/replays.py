@@ -7,8 +7,9 @@ copies from the retry.
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from proxy.bodies import compression, json_paths
 from proxy.bodies.forms import Unreadable

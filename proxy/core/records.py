@@ -78,8 +78,7 @@ def id_prefix_in(attempt: UUID) -> bytes:
     return attempt.bytes[-_ID_BYTES_IN_ATTEMPT:]
 
 
-@dataclass(slots=True)
-class Claim:
+class Claim(Struct):
     """One attempt at a key: the row to insert, and once that is done, proof of owning it."""
 
     id: bytes
@@ -117,8 +116,7 @@ class AttemptResult(Struct, frozen=True):
     response: Response | None = None  # to store; None if it is too large
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct):
     """A live record as a request finds it."""
 
     id: bytes

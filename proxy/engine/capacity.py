@@ -31,8 +31,9 @@ _OVER_QUOTA: QuotaKeys = ((None, 1),)
 # would leave no CPU for the requests that were admitted. This many take under a tenth of a core.
 _CAREFUL_REFUSALS_PER_S = 500
 # In a flood, only this many requests start in one turn of the loop. Otherwise every slot would fill
-# with a request that waits for the CPU, until its caller gave up. From `scripts/bench flood`.
-_STARTS_PER_TURN = 128
+# with a request that waits for the CPU, until its caller gave up. What a turn leaves unused is
+# saved, so that ordinary bursts do not keep a flood going. Both are from `scripts/bench flood`.
+_STARTS_PER_TURN, _MOST_SAVED_STARTS = 24, 256
 
 
 class Capacity:
@@ -56,8 +57,8 @@ class Capacity:
     def _end_turn(self) -> None:
         metrics.IN_FLIGHT.inc(self.slots.used - self._reported)
         self._reported, self._will_report = self.slots.used, False
-        if self.starts.used:
-            self.starts = Quota(_STARTS_PER_TURN)
+        if (unused := self.starts.capacity - self.starts.used) < _MOST_SAVED_STARTS:
+            self.starts = Quota(unused + _STARTS_PER_TURN)
 
 
 class Reservation:

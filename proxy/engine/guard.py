@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from array import array
 from collections.abc import Awaitable, Callable
 
 from proxy.bodies import replays
@@ -23,7 +22,7 @@ from proxy.telemetry.logs import log
 ProbeNow = Callable[[GuardedRequest, Record], Awaitable[None]]
 
 _WAIT_FOR_MEMORY_S = 1  # Arbitrary. After this, a large replay is shed.
-_RECENT_IDS = 65_536  # About ten seconds of payments at full speed, in half a megabyte.
+_RECENT_IDS = 19_000  # Two seconds of payments at full speed. A set this large takes 2 MB.
 
 
 class Guard:
@@ -32,9 +31,10 @@ class Guard:
     ) -> None:
         self._store, self._inspector, self._attempts = store, inspector, attempts
         self._probe = probe
-        # A hash table of the ids that this worker has claimed lately. It is only a hint: a retry is
-        # cheaper to answer with a read than with a claim that loses.
-        self._recent_ids = array("q", [0]) * _RECENT_IDS
+        # The ids that this worker has claimed lately, and before that. They are only a hint: a
+        # retry is cheaper to answer with a read than with a claim that loses.
+        self._recent_ids: set[bytes] = set()
+        self._older_ids: set[bytes] = set()
 
     async def handle(self, guarded: GuardedRequest, forwarder: Forwarder) -> None:
         """Replies, or else raises Problem or Unavailable and has then sent nothing."""
@@ -100,8 +100,7 @@ class Guard:
     async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:
         """The claim, if it has won the key; otherwise the record that holds the key."""
         store, identity = self._store, guarded.identity
-        id_hash = hash(identity.id)
-        is_retry = self._recent_ids[id_hash % _RECENT_IDS] == id_hash
+        is_retry = identity.id in self._recent_ids or identity.id in self._older_ids
         is_over_quota = guarded.reservation.is_over_quota  # It may still have its replay.
         # A scheme that is no longer active gets no fence, so only a look finds its records.
         must_look = identity.others and not all(each.is_active for each in identity.others)
@@ -121,7 +120,9 @@ class Guard:
         store.route_tables.check_membership()
         claim = guarded.new_claim()
         record = await store.records.claim(claim)
-        self._recent_ids[id_hash % _RECENT_IDS] = id_hash
+        if len(self._recent_ids) >= _RECENT_IDS:
+            self._recent_ids, self._older_ids = set(), self._recent_ids
+        self._recent_ids.add(identity.id)
         if record is None and (claim.is_tentative or guarded.request_digests):
             record = await self._find_rival(guarded, claim)
         if record is None:

@@ -93,9 +93,10 @@ class RequestReader:
             message, self.body = parser.head, parser.body
         if message.version not in _VERSIONS:
             raise Problem("request_invalid", _NOT_HTTP)
-        path = message.path.partition("?")[0]
-        if len(path) > _MAX_PATH_MARKS and sum(map(path.count, "/\\%")) > _MAX_PATH_MARKS:
-            raise Problem("request_invalid", _TOO_LARGE)
+        if end > _MAX_PATH_MARKS:
+            path = message.path.partition("?")[0]
+            if sum(map(path.count, "/\\%")) > _MAX_PATH_MARKS:
+                raise Problem("request_invalid", _TOO_LARGE)
         text = message.headers.get("Content-Length")
         # Leading zeros are valid, but would count towards Python's limit on digits.
         length = None if text is None else int(text.lstrip("0") or 0)

@@ -16,6 +16,7 @@ import ssl
 import time
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from proxy.background import Job
 from proxy.errors import Overloaded, Problem
@@ -102,6 +103,8 @@ class Server:
         if (silence_before_end_s(accepted) or 0) >= HALF_CLOSE_S:
             accepted.close()  # the caller gave up while it waited in the kernel's queue
             return True
+        with suppress(OSError):  # Some systems refuse this if the caller has gone already.
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection = ServerConnection(self._loop, self, self._bounds)
         is_full = len(self._admitted) >= self._max_connections
         if not is_full or self._close_oldest(self._idle):
@@ -234,8 +237,8 @@ def _fail(request: IncomingRequest, error: Exception, *, is_running: bool) -> No
 
 # A batch grows with the length of the loop's last turn. A busy worker thus keeps up, while idle
 # workers on one socket take small batches and share a burst. The rate is roughly what a worker can
-# serve, and the two bounds are arbitrary.
-_MIN_BATCH, _MAX_BATCH, _BATCH_PER_SECOND = 2, 1024, 5000
+# refuse, so that a flood does not overflow the kernel's queue. The two bounds are arbitrary.
+_MIN_BATCH, _MAX_BATCH, _BATCH_PER_SECOND = 2, 1024, 20_000
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _PAUSE_S = 0.05  # after running out of resources; arbitrary
 

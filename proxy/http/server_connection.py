@@ -7,7 +7,6 @@ the connection notes a deadline, and the server calls `drop_if_stalled` now and 
 
 import asyncio
 import math
-import socket
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -70,7 +69,6 @@ class ServerConnection(Peer):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         host = (transport.get_extra_info("peername") or ("unknown",))[0]
         self.peer = str(host).removeprefix("::ffff:").encode()  # IPv4, on a listener for both
         self.scheme = b"https" if transport.get_extra_info("sslcontext") else b"http"

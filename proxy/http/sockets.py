@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 from contextlib import suppress
+from typing import cast
 
 from proxy.http.internals import StreamSource
 
@@ -38,8 +39,7 @@ class Peer(StreamSource):
         self._flushed.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        assert self.transport
+        self.transport = cast(asyncio.Transport, transport)  # The loop has set TCP_NODELAY.
         self.transport.set_write_buffer_limits(1, 0)  # so that `drain` leaves nothing unsent
         if transport.get_extra_info("sslcontext"):
             # uvloop drops what it has not yet decrypted when the socket ends, so it must not

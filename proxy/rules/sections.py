@@ -8,9 +8,9 @@ first request, so the proxy sets these itself.
 """
 
 import re
-from dataclasses import replace
 from typing import Annotated, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, field_validator, model_validator
 
 from proxy.fields.network import HeaderFields, Target, WebUrl

@@ -11,12 +11,13 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from operator import attrgetter
 from typing import Literal, NamedTuple
 from uuid import UUID, uuid4, uuid5
+
+from msgspec import structs
 
 from proxy.config.settings import Limits
 from proxy.core.records import NEVER_S, AttemptResult, Claim, RecordPolicy
@@ -41,8 +42,6 @@ SHOWN_FOR_S = 7 * 86400.0  # Arbitrary. How long `doctor` and the console report
 # fewer are kept. So callers cannot fill the memory with long paths.
 _BYTES_PER_CLAIM = 450
 _MIN_BYTES = 4 * 1024 * 1024
-
-_values_of = attrgetter(*(each.name for each in fields(Claim)))
 
 
 class Loss(NamedTuple):
@@ -115,7 +114,7 @@ class Memory:
         latest.append(entry)
         if len(latest) < MAX_ROWS and len(latest) < self.limit // 16:
             return
-        packed = pickle.dumps([(_values_of(each[0]), *each[1:]) for each in latest])
+        packed = pickle.dumps([(structs.astuple(each[0]), *each[1:]) for each in latest])
         if is_large := len(packed) > len(latest) * _BYTES_PER_CLAIM:
             packed = zlib.compress(packed, 1)
         chunks.append(_Chunk(packed, is_large, len(latest), max(e.expires_at for e in latest)))
@@ -296,7 +295,7 @@ class History:
     async def _write(self, entries: list[_Entry]) -> None:
         # Only a person may free a payment that was seen to succeed, whatever `on_doubt` says.
         claims = [
-            replace(claim, policy=_holding(claim.policy)) if success else claim
+            structs.replace(claim, policy=_holding(claim.policy)) if success else claim
             for claim, _, success, _ in entries
         ]
         now = steady_time()

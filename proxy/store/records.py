@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from proxy.core.digests import RequestDigest
 from proxy.core.records import AttemptResult, Claim, Record, RecordPolicy

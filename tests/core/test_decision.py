@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+from msgspec import structs
 
 from proxy.core import decision
 from proxy.core.decision import Step
@@ -27,7 +28,9 @@ def decide(caller, found, is_same, **options):
 
 
 def record(state, **fields):
-    return replace(Record(ME.id, state, "a", 1, ME.owner, b"", RULE.policy, 0, 201, 5), **fields)
+    return structs.replace(
+        Record(ME.id, state, "a", 1, ME.owner, b"", RULE.policy, 0, 201, 5), **fields
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import contextlib
 import os
 import subprocess
 import tracemalloc
-from dataclasses import replace
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.app.embedded import find_binaries
 from proxy.core.digests import RequestDigest

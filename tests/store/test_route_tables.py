@@ -1,9 +1,9 @@
 """Joining the set of route tables, staying in it, and the fences that it calls for."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event
