@@ -120,7 +120,7 @@ def describe_caller(
     if level is None:
         return auth_scheme
     digests = _digests(scheme, level, headers, salt)
-    return " ".join([auth_scheme or "-", str(level.value), *map("=".join, digests.items())])
+    return " ".join([auth_scheme or "-", str(level), *map("=".join, digests.items())])
 
 
 def auth_scheme_of(stored: str | None) -> str | None:
@@ -160,7 +160,7 @@ def _digests(
             if value and _counts(name := name.lower(), level) and name not in scheme.key_headers:
                 values[name].append(value)
         _reduce_certificates(values)
-    if level >= Level.CALLER_HEADERS_AND_COOKIES:
+    if "Cookie" in headers and level >= Level.CALLER_HEADERS_AND_COOKIES:
         for name, value in cookies_in(headers):
             if value and _counts(name := f"cookie:{name.lower()}", level):
                 values[name].append(value)

@@ -3,12 +3,11 @@
 import asyncio
 import json
 import random
-import time
 
 from proxy.admin.views import parse_id
 from proxy.store.decisions import Decision
 from proxy.store.vault import Vault
-from tests.admin import crowd
+from tests.admin import crowd, huge
 from tests.admin.desk import WHY
 
 ORDERS = [
@@ -172,46 +171,16 @@ async def test_a_completion_is_filled_in_from_its_record_and_values_stay_text(de
     assert "no value for {order}" in results[1]["detail"]
 
 
-async def longest_hold_of_the_loop(work):
-    """In this process's CPU time, which a busy machine does not stretch as it does the clock's."""
-    task, longest = asyncio.ensure_future(work), 0.0
-    while not task.done():
-        before = time.process_time()
-        await asyncio.sleep(0.001)
-        longest = max(longest, time.process_time() - before)
-    return await task, longest
-
-
-def filled(start, unit, end):
-    return start + unit * ((8 * 2**20 - len(start + end)) // len(unit)) + end
-
-
-async def test_a_huge_malformed_body_does_not_hold_up_the_event_loop(desk):
-    item = b'{"reason":"r","decisions":[{"id":"x","action":'
-    bodies = [
-        filled(b'{"reason":"r","decisions":[', b"{},", b"{}]}"),
-        filled(b'{"reason":"r","decisions":[', b'"",', b""),
-        filled(b'{"reason":"\\\\","decisions":[', b"[1],", b"1]}"),
-        filled(item + b'"', b"\\\\", b'"}]}'),
-        filled(item + b'"complete","status":200,"body":"', b"a", b'\\u0000"}]}'),
-        b"{" + b",".join(b'"%d":1' % n for n in range(700_000)) + b"}",
-        b"{" + b",".join(b'"%0200d":1' % n for n in range(39_000)) + b"}",
-    ]
-    # The limit is 100 ms, or on a slow machine a fifth of the time that parsing one body takes.
-    before = time.process_time()
-    json.loads(bodies[5])
-    limit = max(0.1, (time.process_time() - before) / 5)
-    for body in bodies:
-        # The parser's thread also adds CPU time while a busy machine keeps the loop's own thread
-        # waiting. That varies from try to try, and a real stall does not.
-        for _ in range(4):
-            call = desk.call("POST", "/api/decisions", body)
-            reply, held = await longest_hold_of_the_loop(call)
-            assert (reply.status, reply.code) == (400, "invalid")
-            assert len(reply.body) < 10_000
-            if held < limit:
-                break
-        assert held < limit, body[:80]
+async def test_a_huge_malformed_body_is_refused_before_its_values_are_built(desk):
+    """Building millions of them would stall payments. `scripts/bench malformed` times that."""
+    for body in huge.of_many_values():
+        reply = await desk.call("POST", "/api/decisions", body)
+        assert (reply.status, reply.code) == (400, "invalid")
+        assert "far fewer values" in reply.json["detail"]
+    for body in huge.of_long_texts():
+        reply = await desk.call("POST", "/api/decisions", body)
+        assert (reply.status, reply.code) == (400, "invalid")
+        assert len(reply.body) < 10_000
 
 
 async def test_a_full_bulk_of_large_responses_is_accepted(desk):

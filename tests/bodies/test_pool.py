@@ -79,9 +79,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-async def test_brief_work_stays_on_the_loop_one_job_a_turn(pool):
+async def test_brief_work_stays_on_the_loop_and_lets_it_turn(pool):
+    def take_a_whole_turn():
+        events.append("job")
+        time.sleep(0.006)
+
     events = []
-    jobs = asyncio.gather(*(pool.run(40 * KB, NOISY, events.append, "job") for _ in range(20)))
+    jobs = asyncio.gather(*(pool.run(40 * KB, NOISY, take_a_whole_turn) for _ in range(20)))
     while not jobs.done():
         events.append("turn")
         await asyncio.sleep(0)
