@@ -99,6 +99,7 @@ class Document:
         self._places[location] = Place(source)
         if location in self.unfilled:
             self.unfilled.remove(location)
+            self.invalid.discard(location)
             self.errors = [each for each in self.errors if each.location != location]
 
     def mark_invalid(self, location: Location) -> None:

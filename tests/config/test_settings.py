@@ -123,6 +123,11 @@ def test_flags_beat_variables_which_beat_the_file(loaded, monkeypatch):
     assert (settings.admin.listen.host, settings.upstream.url) == ("file", "http://flag")
 
 
+def test_a_flag_for_a_preset_whose_variable_is_unset_loses_no_rule(loaded):
+    flags = {"preset": "stripe-webhooks", "upstream": "http://b"}
+    assert [rule.path.text for rule in loaded("preset: ${UNSET}", flags).rules] == ["/**"]
+
+
 def test_an_error_names_its_flag_or_variable(refused, monkeypatch):
     monkeypatch.setenv("IDEMPOTENCY_PROXY_DATABASE_URL", "")
     flag, variable = refused("watch: true", {"upstream": "ftp://b"}).splitlines()
