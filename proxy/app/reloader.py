@@ -96,8 +96,8 @@ class Reloader:
     async def run(self) -> None:
         """Reloads each time that it is wanted, until it is cancelled."""
         while True:
-            await self._wait_until_wanted()
             try:
+                await self._wait_until_wanted()
                 await self._reload()
             except SetupError as error:
                 _refuse(str(error))

@@ -3,15 +3,30 @@
 import asyncio
 import json
 from signal import SIGHUP
+from types import SimpleNamespace
 
 import pytest
 
-from proxy.app.reloader import Source, _differ_only_in_password
+from proxy.app.reloader import Reloader, Source, _differ_only_in_password
 from proxy.config import ConfigError
 from tests.rig import Cluster, Gate, eventually, sql
 
 PAYMENTS = {"name": "payments", "path": "/payments"}
 RELOAD_OK = "idempotency_config_last_reload_successful"
+
+
+async def test_an_error_while_watching_does_not_end_the_proxy():
+    looks = []
+
+    class OutOfThreads(Source):
+        def has_changed(self):
+            looks.append(True)
+            raise RuntimeError("can't start new thread")
+
+    context = SimpleNamespace(settings=SimpleNamespace(watch=True))
+    running = asyncio.create_task(Reloader(context, OutOfThreads(None, {}), None).run())
+    await eventually(lambda: len(looks) > 1 or running.done())
+    assert running.cancel()
 
 
 async def test_a_reload_drops_no_request(proxy, backend):
