@@ -125,12 +125,13 @@ async def test_it_is_durable_and_private_even_at_an_awkward_path(folder):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it needs a second account")
-def test_a_socket_folder_of_another_account_is_not_used(folder):
+async def test_another_account_can_neither_stand_in_for_the_server_nor_block_it(folder):
     data = folder / "a, b"
     with embedded.running(data):
         server = listening_server(data)
         pid_file = (data / "pgdata" / "postmaster.pid").read_text()
-    stale = data / "pgdata" / "postmaster.pid"  # as a power cut would leave it
+    (data / "sockets").symlink_to(server.socket_dir)  # as a power cut would leave these two
+    stale = data / "pgdata" / "postmaster.pid"
     stale.write_text(pid_file)
     os.chown(stale, data.stat().st_uid, -1)
     server.socket_dir.mkdir()
@@ -138,8 +139,9 @@ def test_a_socket_folder_of_another_account_is_not_used(folder):
         with socket.socket(socket.AF_UNIX) as other:
             other.bind(str(server.socket_dir / ".s.PGSQL.5432"))
             other.listen()
-            with pytest.raises(SetupError, match="another account"), embedded.running(data):
-                pass
+            with embedded.running(data) as url:
+                assert listening_server(data).socket_dir != server.socket_dir
+                assert (await sql(url, "SELECT 1"))[0][0] == 1
     finally:
         shutil.rmtree(server.socket_dir)
 

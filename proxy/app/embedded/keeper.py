@@ -6,7 +6,6 @@ imports only the standard library, so that it stays small. Its output is the clu
 """
 
 import fcntl
-import hashlib
 import os
 import re
 import shutil
@@ -23,6 +22,7 @@ from typing import NamedTuple
 
 USERS_LOCK = "idempotency-proxy.lock"
 CLUSTER = "pgdata"
+_SOCKET_LINK = "sockets"  # It leads to the folder of the socket, while that is in /tmp.
 ROLE = "idempotency"
 PORT = 5432  # It only names the socket file.
 
@@ -97,6 +97,7 @@ def _keep(folder: Path, binaries: Path) -> None:
             os.kill(pid, signal.SIGINT)  # This is the fast shutdown, which waits for no client.
         time.sleep(POLL_S)
     if socket_dir != cluster:
+        (folder / _SOCKET_LINK).unlink()
         shutil.rmtree(socket_dir)
 
 
@@ -113,15 +114,20 @@ def _create_cluster(folder: Path, binaries: Path) -> None:
 
 
 def _make_socket_dir(cluster: Path) -> Path:
-    """Every keeper of a cluster picks the same folder, so that a user's URL outlasts a restart."""
+    """A keeper that replaces another keeps its folder, so that a user's URL outlasts a restart."""
     # A socket's path has room for about 100 bytes, and both Postgres and URLs split on commas.
     if re.fullmatch(r"[\w ./-]{1,85}", str(cluster), re.ASCII):
         return cluster
-    path = Path("/tmp", f"idempotency-proxy-{hashlib.sha256(bytes(cluster)).hexdigest()[:32]}")
-    path.mkdir(mode=0o700, exist_ok=True)
-    if path.lstat().st_uid != os.geteuid():
-        sys.exit(f"{path} belongs to another account")
-    return path
+    link = cluster.with_name(_SOCKET_LINK)
+    with suppress(OSError):
+        earlier = link.readlink()
+        earlier.mkdir(mode=0o700, exist_ok=True)
+        if earlier.lstat().st_uid == os.geteuid():
+            return earlier
+    # The name is random, so that no other account can block the start by taking it first.
+    link.unlink(missing_ok=True)
+    link.symlink_to(tempfile.mkdtemp(prefix="idempotency-proxy-", dir="/tmp"))
+    return link.readlink()
 
 
 def _spawn(program: Path, *arguments: str) -> subprocess.Popen[bytes]:
