@@ -14,7 +14,7 @@ from tests.rig import eventually, sql
 HOSTILE = """<img src=x onerror="document.title='owned'"><script>alert(1)</script>&amp;#?"""
 
 
-async def test_an_operator_settles_two_doubts_and_erases_an_answer(page, desk):
+async def test_an_operator_settles_two_doubts_and_erases_a_response(page, desk):
     await desk.put("silent", "lapsed", age_s=30)
     await desk.put("lost", age_s=2550, remembered={"order": "o-17"})
     await desk.sql("UPDATE idempotency_records SET probes = 2, probed_at = now()")
@@ -39,7 +39,7 @@ async def test_an_operator_settles_two_doubts_and_erases_an_answer(page, desk):
     ):
         await dialog.get_by_label("Headers").fill(headers)
         await dialog.get_by_label("Body").fill(body)
-        await dialog.get_by_role("button", name="Store this answer").click()
+        await dialog.get_by_role("button", name="Store this response").click()
         if complaint:
             await expect(dialog.get_by_role("alert")).to_contain_text(complaint)
     await titled(page, "1 payment in doubt")
@@ -58,9 +58,9 @@ async def test_an_operator_settles_two_doubts_and_erases_an_answer(page, desk):
 
     await page.keyboard.type("/lost\n")
     await expect(cards).to_contain_text("Completed with 201")
-    await page.get_by_role("button", name="Erase the answer").click()
+    await page.get_by_role("button", name="Erase the response").click()
     await dialog.get_by_label("Reason").fill("request 9")
-    await dialog.get_by_role("button", name="Erase the answer").click()
+    await dialog.get_by_role("button", name="Erase the response").click()
     await expect(cards).to_contain_text("Get 410")
 
     trail = [(each["action"], each["reason"]) for each in (await desk.get("audit"))["entries"]]

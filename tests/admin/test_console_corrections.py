@@ -116,7 +116,7 @@ async def test_two_people_decide_one_record(page, desk):
     stored = Vault().open_response(row["id"], row["attempt"], 200, row["answer"])
     assert (stored.headers, stored.body) == ([(b"Location", b"/orders/A%2F1")], b"A/1 is paid")
 
-    await page.get_by_role("button", name="Erase 2 answers").click()
+    await page.get_by_role("button", name="Erase 2 responses").click()
     await expect(dialog).to_contain_text("may be charged again")
     await expect(dialog).not_to_contain_text("is not charged")
     await confirm(page)

@@ -34,15 +34,15 @@ const DECISIONS = {
   },
   complete: {
     title: "Complete this payment?",
-    effect: "Every retry with the key gets the answer below, and none reaches the backend.",
+    effect: "Every retry with the key gets the response below, and none reaches the backend.",
     risk: "If the payment did not happen, the caller will believe that it did. Reopening cannot take back what it was told.",
     example: "Found at the backend as pay_8317, captured",
-    confirm: "Store this answer",
+    confirm: "Store this response",
     verb: "Complete",
     past: "Completed",
-    then: "Its retries will get your answer.",
+    then: "Its retries will get your response.",
     unguarded: {
-      effect: `The answer below is stored. ${NOT_GUARDED}`,
+      effect: `The response below is stored. ${NOT_GUARDED}`,
       then: NOT_GUARDED,
     },
     fields: () => [
@@ -53,12 +53,12 @@ const DECISIONS = {
       field("Body, as the backend would have answered", code("body", 4, "")),
       h("p.hint", "In the body and the headers, the payment's {key}, {attempt} and remembered values, such as {order}, are filled in."),
     ],
-    request: answer,
+    request: responseIn,
   },
   reopen: {
     title: "Reopen this payment?",
-    effect: "Its answer is deleted and it goes back into doubt, until a person decides. Probes and reports leave it alone.",
-    risk: "A caller that has retried since has already had that answer.",
+    effect: "Its response is deleted and it goes back into doubt, until a person decides. Probes and reports leave it alone.",
+    risk: "A caller that has retried since has already had that response.",
     example: "pay_8317 belongs to another order",
     confirm: "Reopen it",
     past: "Reopened",
@@ -67,16 +67,16 @@ const DECISIONS = {
     request: () => ({}),
   },
   erase: {
-    title: "Erase this answer?",
-    effect: "The stored answer and the remembered values are deleted. The key stays taken, so a retry gets 410 and is not charged.",
+    title: "Erase this response?",
+    effect: "The stored response and the remembered values are deleted. The key stays taken, so a retry gets 410 and is not charged.",
     risk: "It cannot be undone. The key and the path stay until the record expires, and the key stays in the audit trail.",
     example: "Erasure request 2291",
-    confirm: "Erase the answer",
+    confirm: "Erase the response",
     verb: "Erase",
     past: "Erased",
     then: "The key stays taken.",
     unguarded: {
-      effect: `The stored answer and the remembered values are deleted. ${NOT_GUARDED}`,
+      effect: `The stored response and the remembered values are deleted. ${NOT_GUARDED}`,
       then: NOT_GUARDED,
     },
     fields: () => null,
@@ -87,7 +87,7 @@ const DECISIONS = {
 const code = (name, rows, text) => h("textarea.code", { name, rows, spellcheck: "false", autocapitalize: "off" }, text);
 
 /** The API fills in the placeholders. It would store a mistyped one as it is, so that is caught here. */
-function answer(form, record) {
+function responseIn(form, record) {
   const headers = new Map();
   for (const line of form.get("headers").split("\n").filter((each) => each.trim())) {
     const [, name, text] = line.match(/^([^:]+):(.*)$/) ?? [];

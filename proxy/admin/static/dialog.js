@@ -97,7 +97,7 @@ export function askToConfirm({ decision, title, subject, fields, confirmText, na
     } catch (failure) {
       setSending(false);
       if (dialog.open) return showRefusal(failure);
-      notify("bad", "The decision on ", name(), failure.status === 0 ? " got no answer. " : " failed. ", explainRefusal(failure));
+      notify("bad", "The decision on ", name(), failure.status === 0 ? " got no response. " : " failed. ", explainRefusal(failure));
       actions.reload();
     }
   }

@@ -67,7 +67,7 @@ const doubt = {
     const hasAny = records.items.length > 0;
     const nothing = isFiltered(query)
       ? empty("No doubt matches", "Only whole values match. To find a payment that has been settled, use the search box.")
-      : empty("Nobody is waiting for you", "A payment appears here if its answer is lost.");
+      : empty("Nobody is waiting for you", "A payment appears here if its response is lost.");
     return [
       doubtHeading(data),
       lossBanner(data),
@@ -135,7 +135,7 @@ const search = {
       h("div.columns",
         h("section.stack", { "aria-label": "Records" },
           erasable.length > 1 && h("div.buttons",
-            h("button", { id: "erase-many", onclick: () => decideMany("erase", erasable, data) }, `Erase ${plural(erasable.length, "answer")}…`),
+            h("button", { id: "erase-many", onclick: () => decideMany("erase", erasable, data) }, `Erase ${plural(erasable.length, "response")}…`),
           ),
           found ? cards(data) : empty(
             "This does not prove that nobody was charged",

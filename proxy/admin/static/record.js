@@ -54,9 +54,9 @@ const STATES = {
       ["Outcome",
         record.can_reopen ? `A probe or an operator stored ${record.status} at ` : `The backend answered ${record.status} at `,
         time(record.completed_at), ". ",
-        // A 200 may hold a decline, and the console never reads the answer.
-        "Whether money moved is in that answer, and at the backend."],
-      unguarded(rule) || ["Retries", record.has_answer ? "Get the stored answer, and do not reach the backend." : "Get 410: the answer was erased, or too large to keep."],
+        // A 200 may hold a decline, and the console never reads the response.
+        "Whether money moved is in that response, and at the backend."],
+      unguarded(rule) || ["Retries", record.has_answer ? "Get the stored response, and do not reach the backend." : "Get 410: the response was erased, or too large to keep."],
       lateSuccess(record),
       ["Look up", identifiers(record)],
       record.past_doubt_reason && ["Was in doubt", "From ", time(record.past_doubt_since), ". ", untrusted(sentence(record.past_doubt_reason))],
@@ -65,7 +65,7 @@ const STATES = {
     ],
     choices: [
       record.can_reopen && ["reopen", "It is wrong: reopen…"],
-      canErase(record) && ["erase", "Erase the answer…"],
+      canErase(record) && ["erase", "Erase the response…"],
     ],
   }),
 };
@@ -76,7 +76,7 @@ function unguarded(rule) {
   return ["Retries", `Reach the backend, and may be charged again: this route is ${why}.`];
 }
 
-const lateSuccess = ({ late_status }) => late_status && ["Take care", `The backend answered ${late_status}, but that answer is not stored.`];
+const lateSuccess = ({ late_status }) => late_status && ["Take care", `The backend answered ${late_status}, but that response is not stored.`];
 
 export const canErase = ({ state, has_answer, remembered }) =>
   state === "completed" && (has_answer || remembered === null || Object.keys(remembered).length > 0);

@@ -52,7 +52,7 @@ function terms(rule) {
     ["Timing",
       `Timeout ${duration(rule.timeout_seconds)}, deadline ${duration(rule.deadline_seconds)}. `,
       rule.wait_seconds ? `A duplicate waits ${duration(rule.wait_seconds)}.` : "A duplicate does not wait."],
-    ["Doubt", `After ${["a lost answer", ...rule.doubt_statuses].join(" or ").replace("server_errors", "a server error")}. ${ON_DOUBT[rule.on_doubt]}`],
+    ["Doubt", `After ${["a lost response", ...rule.doubt_statuses].join(" or ").replace("server_errors", "a server error")}. ${ON_DOUBT[rule.on_doubt]}`],
     ["Probe", probe(rule)],
     remembered.length > 0 && ["Remembers", codes(remembered)],
     rule.lookup && ["Lookup", codes([`GET ${rule.lookup}`])],
