@@ -45,9 +45,8 @@ class Access:
         try:
             name, role = await self._identify(request)
             if request.method == "POST" and role != "decide":
-                raise OperatorError(
-                    "forbidden", f"{name} has the role {role}, which cannot decide."
-                )
+                detail = f"{name} has the role {role}, which cannot decide."
+                raise OperatorError("forbidden", detail)
             request[OPERATOR] = Operator(name, role, self._context.store, self._context.settings)
             response = await handler(request)
         except OperatorError as error:

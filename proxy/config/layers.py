@@ -69,9 +69,8 @@ def _layers_of(document: Document) -> tuple[RuleLayer, list[RuleLayer]]:
         defaults = RuleLayer.read(document, ("defaults",), document.data["defaults"])
     routes = document.data.get("routes")
     if isinstance(routes, list):
-        return defaults, [
-            RuleLayer.read(document, ("routes", n), each) for n, each in enumerate(routes)
-        ]
+        layers = [RuleLayer.read(document, ("routes", n), each) for n, each in enumerate(routes)]
+        return defaults, layers
     return defaults, [] if routes is None else [RuleLayer.read(document, ("routes",), routes)]
 
 

@@ -150,9 +150,8 @@ class PathPattern:
         values = {name: segments[at] for name, at in self.names}
         for at, texts in enumerate(self.segments):
             if _has_text_beside_a_name(texts):
-                values.update(
-                    zip(self._names_at(at), _values_in(texts, segments[at]), strict=False)
-                )
+                found = _values_in(texts, segments[at])
+                values.update(zip(self._names_at(at), found, strict=False))
         return values
 
     def segments_as_sent(self, path: str) -> list[str] | None:

@@ -73,9 +73,8 @@ class Router(Generic[R]):
         best: Match[R] | None = None
         for nth, segments in enumerate(readings(path)):
             folded = [segment.casefold() for segment in segments]
-            rule = next(
-                (each for each in index.candidates(folded) if each.path.matches(folded)), None
-            )
+            candidates = index.candidates(folded)
+            rule = next((each for each in candidates if each.path.matches(folded)), None)
             # An unusual reading must not take a request from an `off` or `shadow` route and give
             # it to `unmatched`.
             if rule is None or (nth and rule.is_fallback):

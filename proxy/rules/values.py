@@ -84,9 +84,8 @@ def _parse_without_quoting(parse: Callable[[str], T], text: str, expected: str) 
 
 
 def _pattern(text: str) -> PathPattern:
-    pattern = _parse_without_quoting(
-        PathPattern.parse, text, "a path pattern such as /payment/{id}/refund"
-    )
+    expected = "a path pattern such as /payment/{id}/refund"
+    pattern = _parse_without_quoting(PathPattern.parse, text, expected)
     if not text.isprintable():
         raise ValueError("expected a path with no invisible characters")
     # As plain text these would match nothing, and leave the route unguarded.
