@@ -56,11 +56,11 @@ class Operator:
         return await self._decide(public_id, "release", given)
 
     async def complete(self, public_id: str, given: inputs.Completion) -> Decided:
-        """Give a record in doubt the answer to replay"""
+        """Give a record in doubt the response to replay"""
         return await self._decide(public_id, "complete", given)
 
     async def erase(self, public_id: str, given: inputs.Erasure) -> Decided:
-        """Drop a completed record's answer and remembered values, and keep its key taken"""
+        """Drop a completed record's response and remembered values, and keep its key taken"""
         return await self._decide(public_id, "erase", given)
 
     async def reopen(self, public_id: str, given: inputs.Reopening) -> Decided:
@@ -140,7 +140,7 @@ class Operator:
 
     def _filled_in(self, given: ResponseInput, record: RecordDetails) -> ResponseInput:
         """Braces around a name that no route remembers stay, as in a link's template."""
-        values = {**(record.remembered or {}), "key": record.key, "attempt": record.attempt}
+        values = record.placeholders()
         for field, template in (("headers", given.headers), ("body", given.body)):
             for name in names_in(template):
                 may_be_remembered = name in self._remembered_names or record.remembered is None

@@ -101,7 +101,7 @@ class Record(View, title="RecordView"):
     remembered: dict[str, str] | None = Field(
         description="The route's `remember` values. Null if their encryption key is not at hand."
     )
-    status: int | None = Field(description="The stored answer's, once completed.")
+    status: int | None = Field(description="The stored response's, once completed.")
     has_answer: bool = Field(description="False if open, erased or too large to keep.")
     claimed_at: datetime
     deadline_at: datetime = Field(description="No proxy sends this attempt after this time.")

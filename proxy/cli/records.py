@@ -280,8 +280,7 @@ async def settle(
 
     Example: records settle report.csv --match order=Reference --where Type=Settled --reason "May"
     """
-    from proxy.cli.records_settle import SettleOptions, settle_report
-    from proxy.cli.records_settle_text import plan_text
+    from proxy.cli.records_settle import SettleOptions, plan_text, settle_report
 
     options = session.parse(
         SettleOptions,

@@ -1,9 +1,9 @@
-"""`records settle`: its options, its JSON output, and carrying out what doubts/reports plans."""
+"""`records settle`: its options, its output, and carrying out what doubts/reports plans."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -20,10 +20,13 @@ from proxy.admin.inputs import (
 )
 from proxy.admin.operators import Operator
 from proxy.admin.views import View, public_id
+from proxy.cli.records_text import time_text
+from proxy.cli.tables import table
 from proxy.core.transitions import DOUBTFUL
 from proxy.doubts.decisions import DecisionRunner, ManualDecision
 from proxy.doubts.reports.csv_file import BadReport, Report, ReportRow, cell_value, read_lines
-from proxy.doubts.reports.plan import MatchOptions, Plan, PlanItem, PlannedAction, values_of
+from proxy.doubts.reports.plan import NOT_IN_REPORT, MatchOptions, Plan, PlanItem, PlannedAction
+from proxy.errors import printable
 from proxy.messages import Response
 from proxy.store.search import RecordDetails
 from proxy.templates import fill_body, is_json
@@ -140,7 +143,7 @@ async def _open_records(operator: Operator, options: MatchOptions) -> list[Recor
     """The open records of the one route whose doubts remember the value to match."""
     records = [each async for each in operator.store.search.open_records(options.route)]
     doubts = [each for each in records if each.state in DOUBTFUL]
-    routes = sorted({each.route for each in doubts if options.name in values_of(each)})
+    routes = sorted({each.route for each in doubts if options.name in each.placeholders()})
     if len(routes) > 1:
         raise OperatorError(
             "invalid",
@@ -190,3 +193,31 @@ def _shown(item: PlanItem, response: Response | None) -> PlannedDoubt:
         status=response.status if response else None,
         body=response.body.decode() if response else None,
     )
+
+
+def plan_text(plan: SettlementPlan) -> Iterator[str]:
+    listed = [each for each in plan.doubts if each.why != NOT_IN_REPORT]
+    rows = [("ACTION", "VALUE", "KEY", "ID", "WHY")]
+    for each in sorted(listed, key=lambda each: (each.ok is False, each.action)):
+        action = "FAILED" if each.ok is False else each.action
+        rows.append((action, each.value or "-", each.key, each.id, each.detail or each.why))
+    if listed:
+        yield from table(rows)
+        yield ""
+    yield f"The report has {plan.rows:,} rows, of which {plan.rows_picked:,} may complete a doubt."
+    totals = f"Would complete {plan.complete:,}, release {plan.release:,} and leave {plan.leave:,}"
+    if plan.applied:
+        totals = f"Completed {plan.complete:,}, released {plan.release:,} and left {plan.leave:,}"
+    if absent := len(plan.doubts) - len(listed):
+        totals += f" ({absent:,} not in the report)"
+    yield f"{totals}. {plan.failed:,} failed." if plan.failed else f"{totals}."
+    if first := next((each for each in plan.doubts if each.action == "complete"), None):
+        yield printable(f"The response for {first.value}: {first.status} {first.body}")
+    if oldest := plan.oldest_release:
+        yield printable(
+            f"The oldest release is {oldest.value} (key {oldest.key}), claimed at "
+            f"{time_text(oldest.claimed_at)}. The report must reach back that far."
+        )
+    yield from (printable(f"Warning: {each}") for each in plan.warnings)
+    if not plan.applied:
+        yield "Nothing has changed. To carry this out, add --apply."

@@ -32,7 +32,7 @@ _BATCH_SIZE = 100
 _ACTIONS = {
     "release": (Event.SETTLE_UNPAID, "Only a record in doubt can be released"),
     "complete": (Event.SETTLE_PAID, "Only a record in doubt can be completed"),
-    "erase": (Event.ERASE, "Only a completed record's answer can be erased"),
+    "erase": (Event.ERASE, "Only a completed record's response can be erased"),
     "reopen": (Event.REOPEN, "Only a completed record can be reopened"),
 }
 _PAST_TENSE = {"release": "released", "complete": "completed", "reopen": "reopened"}
@@ -69,7 +69,7 @@ _NO_RECORD = "id: no such record. It may have been released, or expired."
 _NEW_ATTEMPT = "id: that attempt is over, and its key has a new one. Look it up again."
 _STALE = "id: the record has since been reopened, and has a new id. Look it up again."
 _REOPENED = Rejection("wrong_state", "It has been reopened, so it is left to a person.", True)
-_COMPLETED_BY_BACKEND = Rejection("wrong_state", "The backend's own answer cannot be reopened.")
+_COMPLETED_BY_BACKEND = Rejection("wrong_state", "The backend's own response cannot be reopened.")
 _CHANGED = Rejection("wrong_state", "The record changed just now. Look at it again.")
 
 

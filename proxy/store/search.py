@@ -94,6 +94,9 @@ class RecordDetails:
     def __post_init__(self) -> None:
         self.state = State(self.state)
 
+    def placeholders(self) -> dict[str, str]:
+        return {**(self.remembered or {}), "key": self.key, "attempt": self.attempt}
+
     @property
     def cause(self) -> str:
         """Why it is in doubt, or last was. It means nothing if the record never has been."""

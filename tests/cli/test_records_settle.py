@@ -45,7 +45,7 @@ async def test_the_plan_is_shown_and_then_applied(desk, cli, tmp_path):
     ids = [await desk.put(f"key-{n}", remembered={"order": f"A-{n}"}) for n in (1, 2, 3, 4)]
     await desk.decide("complete", ids[3], status=200)
     assert (await cli("reopen", ids[3], "--reason", "wrong")).stdout.startswith("Reopened key-4")
-    await desk.put("refund", route="refunds", remembered={"order": "A-9"})
+    await desk.put("refund", route="refunds", remembered={"order": "A-1"})
     before = await desk.snapshot()
 
     settle = ("settle", report, *SETTLE, *RELEASING)
@@ -140,7 +140,19 @@ async def test_a_row_that_may_be_another_routes_open_payment_completes_nothing(
     given = ("--match", "order=Ref", "--route", "refunds", "--reason", "May", "--apply", "--json")
     first, second = json.loads((await cli("settle", report, *given)).stdout)["doubts"]
     assert (first["action"], second["action"]) == ("leave", "complete")
-    assert "an open record of route payments has this value too" in first["why"]
+    assert "an earlier open record of route payments has this value too" in first["why"]
+
+
+async def test_a_sale_is_completed_while_its_refund_is_in_doubt(desk, cli, tmp_path):
+    await desk.put("sale", remembered={"order": "A-1"})
+    await desk.put("refund", route="refunds", age_s=500, remembered={"order": "A-1"})
+    (report := tmp_path / "report.csv").write_text("Ref\nA-1\n")
+    given = ("--match", "order=Ref", "--reason", "May", "--apply", "--json")
+    for route, action in ("refunds", "leave"), ("payments", "complete"), ("refunds", "leave"):
+        [doubt] = json.loads((await cli("settle", report, *given, "--route", route)).stdout)[
+            "doubts"
+        ]
+        assert doubt["action"] == action
 
 
 async def test_a_value_stays_text_in_the_stored_body(desk, cli, tmp_path):

@@ -7,7 +7,7 @@ of its route. Whatever is unclear is left to a person, with the reason.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -99,21 +99,10 @@ class Plan:
                 self._lists_a_record = True
                 break
 
-        # The index heeds letter case, and a report's rows are matched without it.
-        spellings = set[str]()
-        for item in self.items:
-            if item.row and item.value:
-                for value in item.value, cell_value(item.row.cells[self._index]):
-                    spellings.update((value, value.lower(), value.upper()))
-        if spellings and name != "attempt":
-            under = name if name == "key" else ANY_NAME
-            for each in await store.search.find_by_values(under, spellings):
-                values = [each.key] if name == "key" else (each.remembered or {}).values()
-                if each.state is State.COMPLETED:
-                    self._object_to(values, f"a completed record of route {each.route}")
-                elif each.route not in routes:
-                    self._object_to(values, f"an open record of route {each.route}")
-        if name not in _OWN_NAMES and (spellings or (others and not self._lists_a_record)):
+        matched = [each for each in self.items if each.row]
+        if matched and name != "attempt":
+            await self._look_for_other_owners(store, matched)
+        if name not in _OWN_NAMES and (matched or (others and not self._lists_a_record)):
             await self._compare_with_unindexed(store, routes)
 
     def warnings(self) -> Iterator[str]:
@@ -136,25 +125,39 @@ class Plan:
                 "--release-before lies ahead, and no report knows of payments that are yet to land."
             )
 
+    async def _look_for_other_owners(self, store: Store, matched: list[PlanItem]) -> None:
+        doubts = {folded(each.value or ""): each.record for each in matched}
+        written = {each.value or "" for each in matched}
+        written |= {cell_value(self._first_rows[value].cells[self._index]) for value in doubts}
+        # The index heeds letter case, and a report's rows are matched without it.
+        spellings = {form for each in written for form in (each, each.lower(), each.upper())}
+        by_key = self._options.name == "key"
+        for other in await store.search.find_by_values("key" if by_key else ANY_NAME, spellings):
+            values = [other.key] if by_key else (other.remembered or {}).values()
+            for value in doubts.keys() & map(folded, values):
+                doubt, owner = doubts[value], f"record of route {other.route} has this value too"
+                if other.state is State.COMPLETED:
+                    self._objections[value] = f"a completed {owner}"
+                # A sale comes before its refund, so of two open records only the later must wait.
+                elif other.route != doubt.route and other.claimed_at <= doubt.claimed_at:
+                    self._objections[value] = f"an earlier open {owner}"
+
     async def _compare_with_unindexed(self, store: Store, routes: set[str]) -> None:
         has_unreadable = False
         async for route, remembered in store.doubts.completed_without_index():
             if remembered is None:
                 has_unreadable = True
                 continue
-            self._object_to(remembered.values(), f"a completed record of route {route}")
+            for value in self._first_rows.keys() & map(folded, remembered.values()):
+                self._objections[value] = f"a completed record of route {route} has this value too"
             value = remembered.get(self._options.name, "").strip()
             self._lists_a_record |= route in routes and value in self._other_values
         if has_unreadable:
             why = "it may be that of a completed record whose key is not in encryption.keys"
             self._objections = dict.fromkeys(self._first_rows, why) | self._objections
 
-    def _object_to(self, values: Iterable[str], owner: str) -> None:
-        for value in self._first_rows.keys() & map(folded, values):
-            self._objections[value] = f"{owner} has this value too"
-
     def _value_of(self, record: RecordDetails) -> str | None:
-        return trimmed(values_of(record).get(self._options.name, "")) or None
+        return trimmed(record.placeholders().get(self._options.name, "")) or None
 
     def _read(self) -> None:
         report, index, mentions = self._report, self._index, self._mentions
@@ -271,7 +274,3 @@ class Plan:
         if record.release_needs_force:
             return "releasing it takes force"
         return None
-
-
-def values_of(record: RecordDetails) -> dict[str, str]:
-    return {**(record.remembered or {}), "key": record.key, "attempt": record.attempt}
