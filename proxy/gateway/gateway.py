@@ -102,7 +102,7 @@ class Gateway:
             pass
         except _REFUSALS as error:
             is_outage = isinstance(error, Unavailable)
-            is_duplicate = guarded is not None and guarded.has_met_record
+            is_duplicate = forwarder.has_replied or (guarded is not None and guarded.has_met_record)
             if is_duplicate or not (is_outage and rule.on_outage == "forward"):
                 return forwarder.reply(_refusal(error, incoming, rule))
             log.warning("forwarded unguarded in an outage", route=rule.name, key=forwarder.key)

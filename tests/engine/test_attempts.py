@@ -194,3 +194,23 @@ async def test_an_unexpected_error_is_no_proof_that_nothing_was_sent(start, back
     codes = [(await proxy.pay("k")).code for _ in range(2)]
     await eventually(lambda: backend.ledger)
     assert (codes, len(backend.ledger)) == (["upstream_failed", "outcome_unknown"], 1)
+
+
+OUTAGE_AFTER_THE_ATTEMPT = """
+from proxy.store import Unavailable, events
+
+async def fail(*_):
+    raise Unavailable("no answer in time")
+
+events.Events.try_to_announce = fail
+"""
+
+
+async def test_an_outage_after_an_attempt_does_not_forward_its_request_again(
+    start, backend, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(OUTAGE_AFTER_THE_ATTEMPT)
+    proxy = await start(defaults={"on_outage": "forward"}, env={"PYTHONPATH": str(tmp_path)})
+    backend.script(reset)
+    codes = [(await proxy.pay("k")).code for _ in range(2)]
+    assert (codes, len(backend.ledger)) == (["upstream_failed", "outcome_unknown"], 1)
