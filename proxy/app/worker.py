@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from contextlib import suppress
 
 from proxy import background
 from proxy.app import resources
@@ -24,7 +25,7 @@ from proxy.http.client import OutboundClient
 from proxy.http.server import Server
 from proxy.http.server_connection import Bounds
 from proxy.rules.rule import Rule
-from proxy.store import Store
+from proxy.store import Store, Unavailable
 from proxy.store.route_tables import Membership
 from proxy.telemetry import metrics, tracers
 from proxy.telemetry.logs import log
@@ -111,6 +112,9 @@ class Worker:
 
     async def _run_database_jobs(self) -> None:
         await self._opened.wait()
+        # The first look may outdate the routing of the requests under way, so it comes at once.
+        with suppress(Unavailable):
+            await self._store.pause.look()
         await background.run([*self._store.jobs(), *self._prober.jobs(), *self._notifier.jobs()])
 
     async def _drain(self) -> None:

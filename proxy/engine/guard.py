@@ -36,8 +36,11 @@ class Guard:
         self._recent_ids: set[bytes] = set()
         self._older_ids: set[bytes] = set()
 
-    async def handle(self, guarded: GuardedRequest, forwarder: Forwarder) -> None:
-        """Replies, or else raises Problem or Unavailable and has then sent nothing."""
+    async def handle(self, guarded: GuardedRequest, forwarder: Forwarder, corrections: int) -> None:
+        """Replies, or else raises Problem or Unavailable and has then sent nothing.
+
+        `corrections` is the route tables' count from when the request was routed.
+        """
         may_probe, waiting_since = guarded.rule.probe is not None, time.monotonic()
         while True:
             if forwarder.has_caller_left:
@@ -69,6 +72,7 @@ class Guard:
         try:
             # A claim from before a pause may be lost, and was not yet remembered then.
             self._store.pause.require_none_since(sightings)
+            self._store.route_tables.require_routed_since(corrections)
             if forwarder.has_caller_left:  # Nobody would learn of this payment.
                 raise Overloaded("caller_left")
         except (Unavailable, Overloaded):
@@ -76,7 +80,7 @@ class Guard:
             raise
         return await Attempt(self._attempts, guarded, forwarder, claim, claimed_at).run()
 
-    async def look_up(self, rule: Rule, identity: Identity) -> Record:
+    async def look_up(self, rule: Rule, identity: Identity, corrections: int) -> Record:
         """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
         sightings = self._store.pause.sightings
         found = {each.id: each for each in await find(self._store, identity)}
@@ -95,6 +99,7 @@ class Guard:
         if records:
             raise another_callers(rule, identity, records[0], is_lookup=True)
         self._store.pause.require_none_since(sightings)
+        self._store.route_tables.require_routed_since(corrections)
         raise identity.if_absent or Problem("key_unknown")
 
     async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:

@@ -63,10 +63,11 @@ class Gateway:
         before the next one of the same turn of the loop is judged.
         """
         routing, method = self._route_tables.routing, incoming.method
+        corrections = self._route_tables.corrections
         is_read = method == "GET" or method == "OPTIONS"
         if is_read and (route := routing.lookup_route(incoming.path)):
             if method == "GET":
-                return self._look_up(incoming, route)
+                return self._look_up(incoming, route, corrections)
             if route.rule.cors and "Access-Control-Request-Method" in incoming.headers:
                 return _send_preflight(incoming, route.rule)
 
@@ -82,10 +83,10 @@ class Gateway:
             metrics.requests(rule.name, "overloaded").inc()
             _respond(incoming, rule, error_response(Overloaded(reason), rule, wants_page(incoming)))
             return None
-        return self._enforce(incoming, route, reservation)
+        return self._enforce(incoming, route, reservation, corrections)
 
     async def _enforce(
-        self, incoming: IncomingRequest, route: Route, reservation: Reservation
+        self, incoming: IncomingRequest, route: Route, reservation: Reservation, corrections: int
     ) -> None:
         rule, intake, guarded = route.rule, self._intake, None
         trace = self._tracer.begin(incoming.method, rule.name, incoming.headers)
@@ -97,7 +98,7 @@ class Gateway:
             keys = await intake.find_keys(route, request, reservation)
             forwarder.key = keys.found[0].key.text
             guarded = await intake.identify(incoming, request, keys, reservation, trace)
-            return await self._guard.handle(guarded, forwarder)
+            return await self._guard.handle(guarded, forwarder, corrections)
         except NotGuarded:
             pass
         except _REFUSALS as error:
@@ -132,7 +133,7 @@ class Gateway:
         except Problem as problem:
             await _refuse_unguarded(incoming, rule, problem)
 
-    async def _look_up(self, incoming: IncomingRequest, route: Route) -> None:
+    async def _look_up(self, incoming: IncomingRequest, route: Route, corrections: int) -> None:
         """Tells a caller the state of its key, and never shows a stored response."""
         rule, head = route.rule, Sources(incoming.headers, incoming.query, route.path_values)
         reservation = Reservation(self._capacity[rule.mode], rule, head)
@@ -142,7 +143,7 @@ class Gateway:
             reservation.reserve_slot()
             identity = await self._intake.identify_lookup(incoming, route, head)
             forwarder.key = identity.key.text
-            record = await self._guard.look_up(rule, identity)
+            record = await self._guard.look_up(rule, identity, corrections)
             body = json.dumps({"state": record.state.public, "status": record.status}).encode()
             headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
             response = _dated(Response(200, headers, body))

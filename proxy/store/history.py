@@ -161,7 +161,7 @@ class History:
         self._repairs: dict[int, _Repair] = {}
         self._losses: dict[UUID, Loss] = {}
         pause.has_claims = lambda: self._first_claimed_at > 0
-        pause.check, pause.before_end = self._check, tables.refresh_after_pause
+        pause.check, pause.before_opening = self._check, tables.refresh_before_opening
 
     def note_start(self, claim: Claim) -> None:
         self._running[claim.attempt] = claim

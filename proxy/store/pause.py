@@ -48,15 +48,16 @@ class Pause:
         # History sets these three.
         self.has_claims: Callable[[], bool] = lambda: False
         self.check: Callable[[int], Awaitable[None]] = _nothing
-        self.before_end: Callable[[], Awaitable[None]] = _nothing
+        self.before_opening: Callable[[], Awaitable[None]] = _nothing
         self._seen: dict[int, str] = {}
-        self._paused: set[int] = set()
         self._checks: dict[int, asyncio.Task[None]] = {}
         self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def is_checking(self) -> bool:
-        return not all(task.done() for task in self._checks.values())
+        """Whether claims have yet to be checked, also between two tries of a check that failed."""
+        nodes = self._database.node_numbers()
+        return self.has_claims() and any(self.checked.get(n) != self._seen.get(n) for n in nodes)
 
     def sift(self, rows: list[Row]) -> list[Row]:
         """Removes the row with a null first column, by which a statement reports a pause."""
@@ -133,11 +134,8 @@ class Pause:
         if is_paused or is_unchecked:
             clock.epoch = None
             self.sightings += 1
-            self._paused.add(node)
-        else:
-            if node in self._paused:
-                await self.before_end()
-                self._paused.discard(node)
+        elif clock.epoch is None:
+            await self.before_opening()  # Also the first time, since a pause may just have ended.
             clock.epoch = epoch
         return bool(is_paused)
 

@@ -62,7 +62,9 @@ class RouteTables:
         self._tables: list[KnownTable] = []
         self._own_text = ""
         self.routing = Routing(())
+        self.corrections = 0  # How often `routing` was incomplete. See `require_routed_since`.
         self._valid_until = math.inf
+        self._refreshing = asyncio.Lock()  # A slow read must not undo a later one.
 
     async def join(self, rules: Sequence[Rule], *, forget_others: bool = False) -> Membership:
         """Adds the table of these rules to the set. It reads no completed record.
@@ -80,13 +82,25 @@ class RouteTables:
         """Puts rules in force that have joined, in this process or in the main one."""
         self._own_text = RouteTable.text_of(rules)
         if membership:
-            self._take_up(membership)
+            if not self._tables:  # Requests that have arrived so far were routed with no table.
+                self.corrections += 1
+            self._tables = _merged(membership.tables, self._tables)
+            self._valid_until = membership.valid_until
         self.routing = Routing(rules, self._tables)
 
     def check_membership(self) -> None:
         """Raises Unavailable if other proxies may have stopped fencing this one's ids."""
         if steady_time() > self._valid_until:
             raise Unavailable("this proxy has not been able to report to the database for an hour")
+
+    def require_routed_since(self, corrections: int) -> None:
+        """Call this before acting on the absence of a record, with the count at routing time.
+
+        A table that joins later fences this proxy's ids, so a request need not know of it. That is
+        not so for one that is learned of at the start, or that was put back in a pause.
+        """
+        if corrections != self.corrections:
+            raise Unavailable("the request was routed before every key scheme was known")
 
     async def read(self, source: Connection | None = None) -> list[KnownTable]:
         parsed = self._parsed
@@ -100,40 +114,33 @@ class RouteTables:
         self._parsed = {each.digest: each.table for each in tables}
         return tables
 
-    async def refresh(self) -> None:
-        """Reports that this worker still runs, and learns of tables that others have added."""
-        rules, text, began = self.routing.rules, self._own_text, steady_time()
-        checked, tables = self._pause.checked.get(0), await self.read()
-        # A server that has lost commits may lack tables. They must not be forgotten, since this
-        # worker has yet to put them back.
-        is_changed = _outline(tables) != _outline(self._tables)
-        if is_changed and checked not in (None, await self._pause.epoch_of(0)):
-            return
-        own = next((each for each in tables if each.digest == digest_of(text)), None)
-        if own is None or own.idle_s >= ACTIVE_S:
-            # It was frozen or cut off for a day, or another proxy started with --accept-key-change.
-            membership = await self._join(rules, forget_others=False, may_refuse=False)
-        else:
-            idle_s = own.idle_s
-            if idle_s > _RENEW_S:
-                renew = SQL["renew"](digests=[own.digest], now=await self._now())
-                idle_s = 0 if await self._database.fetch(*renew) else GRACE_S
-            membership = Membership(tables, began + GRACE_S - idle_s)
-        if rules is not self.routing.rules:  # A reload has overtaken this refresh.
-            return
-        before, self._tables = _outline(self._tables), tables
-        self._take_up(membership)
-        if _outline(self._tables) != before:
-            self.routing = Routing(rules, self._tables)
+    async def refresh(self) -> bool:
+        """Reports that this worker still runs, and learns of tables that others have added.
 
-    async def refresh_after_pause(self) -> None:
-        """Other workers may have put back tables whose ids this one must fence."""
-        if self._tables and self._own_text:
-            try:
-                async with asyncio.timeout(self._database.timeout_s):  # A join waits much longer.
-                    await self.refresh()
-            except TimeoutError:
-                raise Unavailable("no answer in time") from None
+        Returns True if it must be repeated, because a reload has overtaken it.
+        """
+        async with self._refreshing:
+            rules = self.routing.rules
+            if (membership := await self._report_in(rules, digest_of(self._own_text))) is None:
+                return False
+            if rules is not self.routing.rules:
+                return True
+            before, outline = _outline(self._tables), _outline(membership.tables)
+            self._tables, self._valid_until = membership
+            if outline != before:
+                self.routing = Routing(rules, self._tables)
+            if outline - before and self._database.clock.epoch is None:  # starting, or paused
+                self.corrections += 1
+            return False
+
+    async def refresh_before_opening(self) -> None:
+        """Other workers may have put back tables since this one joined, or last read them."""
+        try:
+            async with asyncio.timeout(self._database.timeout_s):  # A join waits much longer.
+                while self._tables and await self.refresh():
+                    pass
+        except TimeoutError:
+            raise Unavailable("no answer in time") from None
 
     async def put_back(self) -> None:
         """Restores the tables that the database may have lost, which lost claims may need."""
@@ -153,10 +160,13 @@ class RouteTables:
         }
         if not due:
             return
-        now = await self._now()
+        # In a pause, the records that need a table may be missing until they are put back.
+        now, sightings = await self._now(), self._pause.sightings
+        await self._require_no_pause_since(sightings)
         take = SQL["take_check"](digests=list(due), now=now, reserve_s=_CHECK_RESERVED_S)
         taken = [due[digest] for (digest,) in await self._database.fetch(*take)]
         needs = await self._needs_of(taken, routing) if taken else {}
+        await self._require_no_pause_since(sightings)
         for known in taken:
             row = {"digest": known.digest, "joined": known.joined, "idle_since": now - ACTIVE_S}
             if its_needs := needs.get(known.digest):
@@ -175,11 +185,27 @@ class RouteTables:
             Job(self.retire_unneeded, _REFRESH_S, rest=0),
         ]
 
-    def _take_up(self, membership: Membership) -> None:
-        """Keeps the tables that it lacks, in case the server has just lost them. See `refresh`."""
-        tables, self._valid_until = membership
-        digests = {each.digest for each in tables}
-        self._tables = [*tables, *(each for each in self._tables if each.digest not in digests)]
+    async def _report_in(self, rules: Sequence[Rule], own_digest: str) -> Membership | None:
+        """None if the server may have lost tables, which this worker has yet to put back."""
+        began, checked = steady_time(), self._pause.checked.get(0)
+        tables = await self.read()
+        is_changed = _outline(tables) != _outline(self._tables)
+        if is_changed and checked not in (None, await self._pause.epoch_of(0)):
+            return None
+        own = next((each for each in tables if each.digest == own_digest), None)
+        if own is None or own.idle_s >= ACTIVE_S:
+            # It was frozen or cut off for a day, or another proxy started with --accept-key-change.
+            joined, valid_until = await self._join(rules, forget_others=False, may_refuse=False)
+            return Membership(_merged(joined, tables), valid_until)
+        idle_s = own.idle_s
+        if idle_s > _RENEW_S:
+            renew = SQL["renew"](digests=[own.digest], now=await self._now())
+            idle_s = 0 if await self._database.fetch(*renew) else GRACE_S
+        return Membership(tables, began + GRACE_S - idle_s)
+
+    async def _require_no_pause_since(self, sightings: int) -> None:
+        await self._pause.look()
+        self._pause.require_none_since(sightings)
 
     async def _join(
         self, rules: Sequence[Rule], *, forget_others: bool, may_refuse: bool
@@ -259,6 +285,16 @@ def _after_joining(tables: list[KnownTable], text: str) -> list[KnownTable]:
         return [KnownTable(digest, RouteTable(text), number, number, 0), *others]
     joined = own.joined if own.idle_s - downtime_s < ACTIVE_S else number
     return [KnownTable(digest, own.table, own.first_joined, joined, 0), *others]
+
+
+def _merged(joined: list[KnownTable], earlier: list[KnownTable]) -> list[KnownTable]:
+    """The tables that a join found, and what its server may just have lost of the earlier ones."""
+    by_digest = {each.digest: each for each in joined}
+    for each in earlier:
+        found = by_digest.get(each.digest)
+        if found is None or found.idle_s > each.idle_s + GRACE_S:
+            by_digest[each.digest] = each
+    return list(by_digest.values())
 
 
 def _outline(tables: list[KnownTable]) -> set[object]:

@@ -65,7 +65,7 @@ class Engine:
         try:
             reservation.reserve_slot()
             call = GuardedRequest(its_rule, request, who, digest, {}, reservation, NO_TRACE, {})
-            await self.guard.handle(call, forwarder := Forwarder(self))
+            await self.guard.handle(call, forwarder := Forwarder(self), corrections=0)
             return forwarder.first_reply
         finally:
             reservation.release()

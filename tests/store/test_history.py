@@ -16,7 +16,7 @@ from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
 from proxy.store import Unavailable, history
 from proxy.store.decisions import Decision
-from tests.rig import Cluster, Link, eventually, sql
+from tests.rig import Cluster, Connection, Link, eventually, sql
 from tests.rig import citus as citus_rig
 from tests.rig.production import settings_from
 from tests.store.bouncer import bouncer
@@ -35,6 +35,9 @@ from tests.store.support import (
 pytestmark = pytest.mark.one_server
 
 _TABLES = ("records", "audit", "epochs", "losses", "route_tables")
+_STOP_PAYMENTS = """
+    INSERT INTO idempotency_losses (loss, noticed_at, first_record, keys, since, uncovered_until)
+    VALUES (gen_random_uuid(), now(), '', 0, now(), now())"""
 
 
 class Worker(Store):
@@ -355,26 +358,196 @@ async def test_a_lost_key_scheme_goes_back_with_its_claims(start, backend):
         assert len(backend.received()) == 1
 
 
-@pytest.mark.parametrize("first_to_meet_the_loss", ["refresh", "reload"])
-async def test_a_key_scheme_is_not_forgotten_before_it_is_put_back(
-    worker, database_url, tmp_path, first_to_meet_the_loss
-):
-    async def run_with(header):
+@pytest.fixture
+def run_with(tmp_path):
+    """Starts or reloads a worker with a route whose scope is this header."""
+
+    async def run_with(worker, header):
         route = {"path": "/payments", "scope": f"header:{header}"}
         rules = settings_from(tmp_path, routes=[route]).rules
         worker.route_tables.adopt(rules, await worker.route_tables.join(rules))
+        return rules[0].scheme_mark
 
-    await run_with("A")
+    return run_with
+
+
+def looked_up(worker):
+    return {each.mark for each in worker.route_tables.routing.route("POST", "/payments").others}
+
+
+async def make_first_table_lapse(url, needs=None):
+    await sql(
+        url,
+        """UPDATE idempotency_route_tables SET seen_at = now() - interval '3 days', needs = $1
+        WHERE joined = 1""",
+        needs,
+    )
+
+
+@pytest.mark.parametrize("first_to_meet_the_loss", ["refresh", "reload"])
+async def test_a_key_scheme_is_not_forgotten_before_it_is_put_back(
+    worker, database_url, run_with, first_to_meet_the_loss
+):
+    await run_with(worker, "A")
     await worker.forward("kept")
     restore = await back_up(database_url)
-    await run_with("B")
-    await run_with("C")
+    await run_with(worker, "B")
+    await run_with(worker, "C")
     await restore()
 
-    await (worker.route_tables.refresh() if first_to_meet_the_loss == "refresh" else run_with("A"))
-    assert len(worker.route_tables.routing.route("POST", "/payments").others) == 2
+    if first_to_meet_the_loss == "refresh":
+        await worker.route_tables.refresh()
+    else:
+        await run_with(worker, "A")
+    assert len(looked_up(worker)) == 2
     await unpaused(worker)
     assert len(await sql(database_url, "SELECT FROM idempotency_route_tables")) == 3
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "reload", "slow refresh"])
+async def test_a_proxy_that_joined_before_a_scheme_was_put_back_learns_of_it_before_it_claims(
+    worker, database_url, run_with, monkeypatch, meanwhile
+):
+    restore = await back_up(database_url)
+    lost = await run_with(worker, "A")
+    await worker.forward("paid")
+    await restore()
+    async with Worker(database_url) as newcomer:
+        await run_with(newcomer, "B")
+        tables, read = newcomer.route_tables, newcomer.route_tables.read
+        has_read, may_return = asyncio.Event(), asyncio.Event()
+
+        async def read_slowly():
+            monkeypatch.undo()
+            found = await read()
+            has_read.set()
+            await may_return.wait()
+            return found
+
+        async def read_during_a_reload():
+            monkeypatch.undo()
+            tables.adopt(list(tables.routing.rules))
+            return await read()
+
+        refreshes = []
+        if meanwhile == "reload":
+            monkeypatch.setattr(tables, "read", read_during_a_reload)
+        elif meanwhile == "slow refresh":
+            monkeypatch.setattr(tables, "read", read_slowly)
+            refreshes.append(asyncio.create_task(tables.refresh()))
+            await has_read.wait()
+        await unpaused(worker)
+        opening = asyncio.create_task(unpaused(newcomer))
+        await asyncio.wait([opening], timeout=0.3)  # It may overtake the slow one, or wait for it.
+        may_return.set()
+        await asyncio.gather(opening, *refreshes)
+        assert looked_up(newcomer) == {lost}
+
+
+async def test_a_request_that_was_routed_before_a_scheme_was_put_back_is_not_forwarded(
+    start, backend, database_url, link
+):
+    def scoped(header):
+        return [{"name": "payments", "path": "/payments", "scope": f"header:{header}"}]
+
+    headers, body = {"A": "a", "B": "b"}, b"{}"
+    async with Worker(database_url):
+        restore = await back_up(database_url)
+    old = await start(database={"url": link.url}, routes=scoped("A"))
+    assert (await old.pay("k", body, headers=headers)).status == 201
+    await link.cut()
+    await restore()
+    # This keeps payments paused until the old proxy is back, however long the new one takes.
+    await sql(database_url, _STOP_PAYMENTS)
+    new = await start(routes=scoped("B"), limits={"read_timeout": "1h"}, ready=False)
+    await eventually(lambda: new.logged("ready"))
+    async with Connection(new.port) as slow:
+        fields = {"Idempotency-Key": "k", "Expect": "100-continue", "Content-Length": 2}
+        slow.send("POST", "/payments", headers | fields, b"")
+        assert (await slow.reply()).status == 100
+        await link.mend()
+        await eventually(lambda: old.logged("lost commits", level="error"))
+        await sql(database_url, "UPDATE idempotency_losses SET resumed_at = now()")
+        await new.ready()
+        assert (await paid(new, "another")).status == 201
+        slow.writer.write(body)
+        assert (await slow.reply()).code == "database_unavailable"
+    assert (await new.pay("k", body, headers=headers)).code == "outcome_unknown"
+    assert len(backend.received("k")) == 1
+
+
+@pytest.mark.parametrize("reloads_in_the_pause", [False, True])
+async def test_a_scheme_whose_return_was_lost_is_looked_up_again(
+    worker, database_url, run_with, reloads_in_the_pause
+):
+    returned = await run_with(worker, "A")
+    await run_with(worker, "B")
+    await make_first_table_lapse(database_url, needs='{"the mark of another route": 1e12}')
+    restore = await back_up(database_url)
+    await run_with(worker, "A")
+    await worker.forward("paid")
+    await run_with(worker, "B")
+    read = "SELECT digest, joined FROM idempotency_route_tables ORDER BY digest"
+    order = await sql(database_url, read)
+    await restore()
+    if reloads_in_the_pause:
+        await run_with(worker, "B")
+    await unpaused(worker)
+    assert looked_up(worker) == {returned}
+    assert await sql(database_url, read) == order
+
+
+@pytest.mark.parametrize("is_lost_during_the_scan", [False, True])
+async def test_a_scheme_is_not_retired_because_its_records_are_lost(
+    worker, database_url, run_with, monkeypatch, is_lost_during_the_scan
+):
+    needed = await run_with(worker, "A")
+    async with Worker(database_url) as other:
+        await run_with(other, "B")
+        await make_first_table_lapse(database_url)
+        restore = await back_up(database_url)
+        await worker.forward("paid")
+        await run_with(worker, "B")
+        await make_first_table_lapse(database_url)
+        for each in (worker, other):
+            await unpaused(each)
+            await each.route_tables.refresh()
+        scan = other.route_tables._needs_of
+
+        async def scan_during_a_loss(*arguments):
+            await restore()
+            needs = await scan(*arguments)
+            await unpaused(worker, other)
+            return needs
+
+        if is_lost_during_the_scan:
+            monkeypatch.setattr(other.route_tables, "_needs_of", scan_during_a_loss)
+        else:
+            await restore()
+        with contextlib.suppress(Unavailable):
+            await other.route_tables.retire_unneeded()
+        assert len(await other.route_tables.read()) == 2
+        await unpaused(worker, other)
+        assert looked_up(other) == {needed}
+
+
+async def test_a_check_that_was_cut_short_still_keeps_its_worker_from_stopping(
+    worker, database_url, monkeypatch
+):
+    async def fail(_entries):
+        failed.set()
+        raise Unavailable("the connection was lost")
+
+    restore, failed = await back_up(database_url), asyncio.Event()
+    await worker.forward("paid")
+    await restore()
+    monkeypatch.setattr(worker.history, "_write", fail)
+    await worker.pause.look()
+    await failed.wait()
+    assert worker.pause.is_checking
+    monkeypatch.undo()
+    await unpaused(worker)
+    assert not worker.pause.is_checking
 
 
 async def test_a_backup_from_before_the_migration_stops_claims_until_it_is_migrated(

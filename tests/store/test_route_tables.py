@@ -9,7 +9,7 @@ from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event
 from proxy.rules.route_tables import GRACE_S
 from proxy.store import Unavailable, fences, route_tables
-from tests.rig import sql
+from tests.rig import Connection, sql
 from tests.rig.production import settings_from
 from tests.store.support import keys, new_claim, success
 
@@ -172,3 +172,24 @@ async def test_a_fence_with_too_many_records_to_list_stays_small_and_stays(
     )
     assert await store.fences.remove_unneeded([FENCE_ID]) == 0
     assert await sql(database_url, "SELECT FROM idempotency_records WHERE answer IS NOT NULL") == []
+
+
+async def test_a_request_that_was_routed_before_its_proxy_joined_is_not_forwarded(
+    start, backend, link
+):
+    headers, body = {"A": "a", "B": "b", "Idempotency-Key": "k"}, b"{}"
+    old = await start(defaults={"scope": "header:A"})
+    first = await old.pay("k", body, headers=headers)
+    await link.cut()
+    fields = {"database": {"url": link.url}, "limits": {"read_timeout": "1h"}}
+    new = await start(defaults={"scope": "header:B"}, **fields, ready=False)
+    await new.ready("/healthz")
+    async with Connection(new.port) as slow:
+        slow.send("POST", "/payments", {**headers, "Expect": "100-continue", "Content-Length": 2})
+        assert (await slow.reply()).status == 100
+        await link.mend()
+        await new.ready()
+        slow.writer.write(body)
+        assert (await slow.reply()).code == "database_unavailable"
+    assert (await new.pay("k", body, headers=headers)).body == first.body
+    assert len(backend.ledger) == 1

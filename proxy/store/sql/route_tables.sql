@@ -16,10 +16,14 @@ SET first_joined = excluded.first_joined, joined = excluded.joined, seen_at = ex
     needs = NULL, check_at = NULL;
 
 -- name: put_back
-INSERT INTO idempotency_route_tables (digest, routes, first_joined, joined, seen_at)
+-- A row that is a day behind may have lapsed and then lost a join, so that join is repeated.
+INSERT INTO idempotency_route_tables AS t (digest, routes, first_joined, joined, seen_at)
 VALUES (:digest, :routes, :first_joined, :joined, to_timestamp(:seen_at))
 ON CONFLICT (digest) DO UPDATE
-SET seen_at = greatest(idempotency_route_tables.seen_at, excluded.seen_at);
+SET seen_at = greatest(t.seen_at, excluded.seen_at),
+    joined = CASE WHEN t.seen_at > excluded.seen_at - '24h'::interval THEN t.joined ELSE :joined END,
+    needs = CASE WHEN t.seen_at > excluded.seen_at - '24h'::interval THEN t.needs END,
+    check_at = CASE WHEN t.seen_at > excluded.seen_at - '24h'::interval THEN t.check_at END;
 
 -- name: renew
 WITH {durably}
