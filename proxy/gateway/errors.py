@@ -48,6 +48,13 @@ def error_response(problem: Problem, rule: Rule | None = None, as_page: bool = F
     return _worded(problem.code, problem.detail, problem.challenge, rule, as_page, date)
 
 
+def flood_response(reason: str, rule: Rule, as_page: bool) -> Response:
+    """Counts a request that is shed unread. It makes no exception, since a flood has so many."""
+    metrics.requests(rule.name, "overloaded").inc()
+    metrics.shed(reason).inc()
+    return _worded("overloaded", None, None, rule, as_page, rfc822_formatted_time())
+
+
 def unrouted_error_response(problem: Problem) -> Response:
     """For what the server refuses before there is a request to route."""
     metrics.requests("none", problem.code).inc()

@@ -8,9 +8,9 @@ from proxy.engine.capacity import Capacity, Reservation
 from proxy.engine.guard import Guard
 from proxy.engine.request import Reply
 from proxy.engine.shadow import ShadowObserver
-from proxy.errors import Overloaded, Problem, Unavailable
+from proxy.errors import Problem, Unavailable
 from proxy.gateway.credentials import Unauthorized
-from proxy.gateway.errors import error_response, wants_page
+from proxy.gateway.errors import error_response, flood_response, wants_page
 from proxy.gateway.forwarder import HttpForwarder
 from proxy.gateway.intake import Intake
 from proxy.gateway.passthrough import Passthrough
@@ -80,8 +80,7 @@ class Gateway:
         if rule.mode == "shadow":
             return self._shadow(incoming, route, reservation)
         if incoming.needs_no_waiting and (reason := reservation.admit()):
-            metrics.requests(rule.name, "overloaded").inc()
-            _respond(incoming, rule, error_response(Overloaded(reason), rule, wants_page(incoming)))
+            _respond(incoming, rule, flood_response(reason, rule, wants_page(incoming)))
             return None
         return self._enforce(incoming, route, reservation, corrections)
 

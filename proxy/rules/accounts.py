@@ -33,7 +33,7 @@ def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
     elif not (scheme.credentials or scheme.vouched_selectors):
         return None
 
-    account: list[tuple[str, str]] = []
+    account = [("scheme", mark), ("key", key.text), ("request", fingerprint.hex())]
     vouched: list[tuple[str, str]] = []
     of_credentials: set[tuple[str, str]] = set()
     for name, selector in scheme.scope_parts.items():
@@ -44,8 +44,7 @@ def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
                 of_credentials.update(_account_in(value))
             else:
                 account.append((name, value))
-    parts = [("scheme", mark), ("key", key.text), ("request", fingerprint.hex())]
-    request = labelled_digest("account", [*parts, *account, *sorted(of_credentials)])
+    request = labelled_digest("account", account + sorted(of_credentials))
     if not scheme.vouched_selectors:
         return RequestDigest(request)
     kinds = sorted({VOUCHER[each.source] for each in scheme.vouched_selectors})

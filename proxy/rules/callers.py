@@ -87,7 +87,7 @@ _THIRD_PARTY_COOKIE = _names(
     r"^(__cf|cf_clearance|__stripe_|awsalb|ai_session|ai_user|ajs_|sbjs_|intercom-)",
     r"^amp_(mktg_)?[0-9a-f]{6}|^mp_.*mixpanel",
 )
-_CERTIFICATE = _names(r"cert|<ssl[-_]client>")
+_is_certificate = lru_cache(maxsize=1024)(_names(r"cert|<ssl[-_]client>").search)
 _CERTIFICATE_NAME = _names(r"^(?!.*(issuer|<i>)).*(subject|<dn>|<cn>|<uri>|<san>)")
 _XFCC = "x-forwarded-client-cert"
 _XFCC_NAMES = re.compile(r'(?:^|[;,])\s*((?:subject|uri)=(?:"(?:[^"\\]|\\.)+"|[^;,"]+))', re.I)
@@ -195,7 +195,7 @@ def _counts(name: str, level: Level) -> bool:
 
 def _reduce_certificates(values: dict[str, list[str]]) -> None:
     """A mesh renews its certificates every few hours, so only whom they name may count."""
-    if not (names := [name for name in values if _CERTIFICATE.search(name)]):
+    if not (names := list(filter(_is_certificate, values))):
         return
     naming = {}
     for name in names:

@@ -266,7 +266,7 @@ class Connection:
 @asynccontextmanager
 async def _acquired(semaphore: asyncio.Semaphore, wait_s: float, why: str) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(wait_s):
+        async with asyncio.timeout(wait_s if semaphore.locked() else None):  # A timer is slow.
             await semaphore.acquire()
     except TimeoutError:
         raise Unavailable(why) from None

@@ -17,7 +17,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 from uuid import UUID, uuid4, uuid5
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from proxy.config.settings import Limits
 from proxy.core.records import NEVER_S, AttemptResult, Claim, RecordPolicy
@@ -69,7 +69,7 @@ class Loss(NamedTuple):
         return f"The database lost commits, and a worker put back {keys}. {gap}"
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct):
     claim: Claim
     ended_at: float | None = None  # by steady_time(); None while the attempt runs
     success: int | None = None  # the status, if the backend acted
@@ -114,7 +114,8 @@ class Memory:
         latest.append(entry)
         if len(latest) < MAX_ROWS and len(latest) < self.limit // 16:
             return
-        packed = pickle.dumps([(structs.astuple(each[0]), *each[1:]) for each in latest])
+        rows = [(structs.astuple(e.claim), e.ended_at, e.success, e.was_recorded) for e in latest]
+        packed = pickle.dumps(rows)
         if is_large := len(packed) > len(latest) * _BYTES_PER_CLAIM:
             packed = zlib.compress(packed, 1)
         chunks.append(_Chunk(packed, is_large, len(latest), max(e.expires_at for e in latest)))
@@ -295,8 +296,8 @@ class History:
     async def _write(self, entries: list[_Entry]) -> None:
         # Only a person may free a payment that was seen to succeed, whatever `on_doubt` says.
         claims = [
-            structs.replace(claim, policy=_holding(claim.policy)) if success else claim
-            for claim, _, success, _ in entries
+            structs.replace(e.claim, policy=_holding(e.claim.policy)) if e.success else e.claim
+            for e in entries
         ]
         now = steady_time()
         left_s = [math.inf if each.success else each.expires_at - now for each in entries]
