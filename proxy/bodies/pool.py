@@ -53,8 +53,21 @@ class ParsingPool:
 
     def check_room(self, size: int, quota_keys: QuotaKeys) -> None:
         """Raises Overloaded if new work of this size would not have its turn in time."""
-        if size > INLINE_BYTES:
-            self._lane_for(size).check_room(size, quota_keys)
+        if size > INLINE_BYTES and not self._lane_for(size).has_room(size, quota_keys):
+            raise Overloaded("parsing")
+
+    def expect(self, size: int, quota_keys: QuotaKeys) -> bool:
+        """Holds room for a large body until the next turn of the loop. False if there is none.
+
+        Work is counted only once its request's task runs. Without this, all the bodies that arrive
+        in one turn would find room, and would stay in memory until then.
+        """
+        lane = self._lane_for(size)
+        if not lane.has_room(size, quota_keys):
+            return False
+        lane.backlog.take(quota_keys, size)
+        asyncio.get_running_loop().call_soon(lane.backlog.take, quota_keys, -size)
+        return True
 
     async def run(
         self,
@@ -81,27 +94,25 @@ class _Lane:
 
     def __init__(self, max_wait_s: float, burst_bytes: int, *, may_use_loop: bool = False) -> None:
         """It admits what it can parse in `max_wait_s`, and always at least `burst_bytes`."""
-        self._backlog = Backlog(max_wait_s, least=burst_bytes, first_guess=burst_bytes)
+        self.backlog = Backlog(max_wait_s, least=burst_bytes, first_guess=burst_bytes)
         self._queues: dict[QuotaKeys, deque[_Job]] = {}  # The tenant whose turn is next is first.
         self._worker: asyncio.Task[None] | None = None
         self._may_use_loop, self._was_brief = may_use_loop, True
         self._pool: ProcessPoolExecutor | None = None
 
-    def check_room(self, size: int, quota_keys: QuotaKeys) -> None:
-        backlog = self._backlog
-        if backlog.used and not backlog.admits(quota_keys, size):
-            raise Overloaded("parsing")
+    def has_room(self, size: int, quota_keys: QuotaKeys) -> bool:
+        return not self.backlog.used or self.backlog.admits(quota_keys, size)
 
     async def run(self, size: int, quota_keys: QuotaKeys, work: Callable[[], Result]) -> Result:
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._queues.setdefault(quota_keys, deque()).append(_Job(size, work, result))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        self._backlog.take(quota_keys, size)
+        self.backlog.take(quota_keys, size)
         try:
             return await result
         finally:
-            self._backlog.take(quota_keys, -size)
+            self.backlog.take(quota_keys, -size)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -118,7 +129,7 @@ class _Lane:
                 if time.monotonic() > turn_ends_at:
                     await asyncio.sleep(0)
                     turn_ends_at = time.monotonic() + _TURN_S
-                self._backlog.note_pace(job.size, time.monotonic() - began)
+                self.backlog.note_pace(job.size, time.monotonic() - began)
             del self._queues[tenant]
             if queue:
                 self._queues[tenant] = queue

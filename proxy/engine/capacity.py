@@ -29,7 +29,7 @@ _OVERDRAFT_S = 1.0
 _OVER_QUOTA: QuotaKeys = ((None, 1),)
 # To look for a replay, and to log the refusal, costs half as much as a payment. A flood of those
 # would leave no CPU for the requests that were admitted. This many take under a tenth of a core.
-_CAREFUL_REFUSALS_PER_S = 500
+CAREFUL_REFUSALS_PER_S = 500
 # In a flood, only this many requests start in one turn of the loop. Otherwise every slot would fill
 # with a request that waits for the CPU, until its caller gave up. What a turn leaves unused is
 # saved, so that ordinary bursts do not keep a flood going. Both are from `scripts/bench flood`.
@@ -44,7 +44,7 @@ class Capacity:
         self.uncounted_slots = slots // 20
         self.overdrawn_by: Reservation | None = None
         self.overdraft_ends_at = 0.0
-        self.careful_refusals = Rate(_CAREFUL_REFUSALS_PER_S)
+        self.careful_refusals = Rate(CAREFUL_REFUSALS_PER_S)
         self.starts = Quota(_STARTS_PER_TURN)  # in this turn of the loop, if there is a flood
         self._reported, self._will_report = 0, False
 

@@ -79,7 +79,7 @@ class Gateway:
         reservation = Reservation(self._capacity[rule.mode], rule, head)
         if rule.mode == "shadow":
             return self._shadow(incoming, route, reservation)
-        if incoming.needs_no_waiting and (reason := reservation.admit()):
+        if reason := self._intake.admit(incoming, rule, reservation):
             _respond(incoming, rule, flood_response(reason, rule, wants_page(incoming)))
             return None
         return self._enforce(incoming, route, reservation, corrections)

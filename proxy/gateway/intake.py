@@ -11,10 +11,11 @@ from aiohttp import EMPTY_PAYLOAD
 from msgspec import Struct
 from msgspec.structs import replace
 
+from proxy.admission import Rate
 from proxy.bodies.fingerprint import ParsedBody, fingerprint
 from proxy.bodies.pool import INLINE_BYTES
 from proxy.config.settings import Settings
-from proxy.engine.capacity import Reservation
+from proxy.engine.capacity import CAREFUL_REFUSALS_PER_S, Reservation
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
 from proxy.errors import Problem, Unavailable
@@ -71,8 +72,19 @@ class Intake:
     ) -> None:
         self._inspector, self._credentials, self._backend = inspector, credentials, backend
         self._limits, self._upstream = settings.limits, upstream_mark(settings.upstream.url)
+        self._careful_refusals = Rate(CAREFUL_REFUSALS_PER_S)  # of large bodies
         self._warned: set[tuple[str, str]] = set()
         self.is_open = False  # until the database is migrated and has this proxy's route table
+
+    def admit(self, incoming: IncomingRequest, rule: Rule, reservation: Reservation) -> str | None:
+        """In a flood, returns the reason to shed a request at once. Otherwise `read` refuses it."""
+        if not incoming.connection.is_flushed:  # The caller has yet to take an earlier response.
+            return None
+        if INLINE_BYTES < (size := incoming.declared_length or 0) <= self._limits.request_body:
+            has_room = self._inspector.expect(size, rule, reservation)
+            if not has_room and not self._careful_refusals.take():
+                return "parsing"
+        return reservation.admit() if incoming.body.is_eof() else None
 
     async def read(
         self, incoming: IncomingRequest, rule: Rule, reservation: Reservation

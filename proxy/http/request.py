@@ -71,11 +71,6 @@ class IncomingRequest:
         )
 
     @property
-    def needs_no_waiting(self) -> bool:
-        """All of the request has arrived, and the caller has taken the earlier responses."""
-        return self.body.is_eof() and self.connection.is_flushed
-
-    @property
     def wants_websocket(self) -> bool:
         offer = self.headers.get("Upgrade", "") if self._message.upgrade else ""
         return offer.lower() == "websocket" and self.body.is_eof()

@@ -20,7 +20,7 @@ from contextlib import suppress
 
 from proxy.background import Job
 from proxy.errors import Overloaded, Problem
-from proxy.http.internals import RequestHead
+from proxy.http.internals import READ_BUFFER_BYTES, RequestHead
 from proxy.http.request import IncomingRequest, Work
 from proxy.http.server_connection import Bounds, ServerConnection
 from proxy.http.sockets import HALF_CLOSE_S, silence_before_end_s
@@ -171,7 +171,9 @@ class Server:
         self._idle.pop(connection, None)
         if not (self._started or self._arrived):
             self._loop.call_soon(self._begin_turn)
-        if is_pipelined or self._started >= _STARTED_PER_TURN:
+        # A large body does not wait, because it would hold memory that nothing has counted yet.
+        is_excess = self._started >= _STARTED_PER_TURN
+        if is_pipelined or (is_excess and (request.declared_length or 0) <= READ_BUFFER_BYTES):
             self._arrived.append(request)
         else:
             self._start(request)

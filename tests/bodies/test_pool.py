@@ -99,6 +99,13 @@ async def test_slow_work_leaves_the_loop_until_it_is_brief_again(pool):
     assert [pid == os.getpid() for pid in places] == [True, False, False, True]
 
 
+async def test_bodies_that_arrive_in_one_turn_share_the_room_for_that_turn(pool):
+    assert 60 < [pool.expect(100 * KB, NOISY) for _ in range(1000)].count(True) < 90
+    assert pool.expect(100 * KB, QUIET)
+    await asyncio.sleep(0)
+    assert pool.expect(100 * KB, NOISY)
+
+
 async def test_tenants_take_turns_in_a_lane(pool):
     order = []
     senders = [NOISY] * 30 + [QUIET]
