@@ -50,7 +50,7 @@ class Tour:
     async def run(self) -> None:
         steps = {
             "Without the proxy, a retry charges twice": self._without_the_proxy,
-            "With it, the retry gets the answer that was lost": self._lost_response,
+            "With it, the retry gets the response that was lost": self._lost_response,
             "Eight copies at once": self._eight_at_once,
             "A key reused for another amount": self._reused_key,
             "A doubt settles itself": self._doubt_settles,
@@ -74,13 +74,13 @@ class Tour:
         await self._pay_and_hang_up(self.proxy_url)
         retry = await self._pay()
         self._show("retry", retry)
-        self._conclude_one_charge([retry], "One charge, and the client has its answer.")
+        self._conclude_one_charge([retry], "One charge, and the client has its response.")
 
     async def _eight_at_once(self) -> None:
         replies = await asyncio.gather(*(self._pay(delay_s=0.3) for _ in range(8)))
         for text, count in sorted(Counter(map(str, replies)).items()):
             self._show(f"{count} of 8", text)
-        self._conclude_one_charge(replies, "One charge, and all eight have its answer.")
+        self._conclude_one_charge(replies, "One charge, and all eight have its response.")
 
     async def _reused_key(self) -> None:
         first = await self._pay()
@@ -126,7 +126,7 @@ class Tour:
         while not attempt.done() and not self.backend.charges_for(self.order):
             await asyncio.sleep(_POLL_SECONDS)
         lost = attempt.cancel()
-        self._show("pay", "no answer (the connection broke)" if lost else attempt.result())
+        self._show("pay", "no response (the connection broke)" if lost else attempt.result())
 
     def _show_ledger(self) -> list[Charge]:
         charges = self.backend.charges_for(self.order)

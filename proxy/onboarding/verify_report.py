@@ -46,7 +46,7 @@ class Reply(NamedTuple):
         return cls(result.status)
 
     def __str__(self) -> str:
-        return f"{self.status} {self.kind}".strip() if self.status else "no answer"
+        return f"{self.status} {self.kind}".strip() if self.status else "no response"
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Case:
         """A phrase to put after the number of responses that were stored."""
         if self.stored < 2:
             return ""
-        return ", with different answers" if self.differed else ", with the same answer"
+        return ", with different responses" if self.differed else ", with the same response"
 
     def fail(self, error: str, advice: Advice) -> None:
         self.fault = error
