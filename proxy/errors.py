@@ -17,7 +17,7 @@ class Problem(Exception):
 
 
 class Overloaded(Problem):
-    """A request is shed before anything is claimed or sent. `reason` is a metric's label."""
+    """A request is shed before it is forwarded. `reason` is a metric's label."""
 
     def __init__(self, reason: str, detail: str | None = None) -> None:
         super().__init__("overloaded", detail)

@@ -113,7 +113,7 @@ class AttemptResult(Struct, frozen=True):
     event: Event
     reason: str = ""  # why the outcome is unknown
     status: int | None = None
-    response: Response | None = None  # to store; None if it is too large
+    response: Response | None = None  # to store; only for a success that is small enough
 
 
 class Record(Struct):

@@ -8,6 +8,6 @@ shadow.py works out the same decision for a request that is forwarded regardless
 capacity.py bounds what the requests in one worker may hold, and inspector.py does the work on
 bodies, which must leave the event loop if they are large.
 
-The engine speaks no HTTP. The gateway hands it a `GuardedRequest` and a `Forwarder`, and gets a
-`Reply` back, so the engine can be tested with a list for a backend.
+The engine speaks no HTTP. The gateway hands it a `GuardedRequest`, and a `Forwarder` through which
+it sends the request and the `Reply`. So the engine can be tested with a list for a backend.
 """

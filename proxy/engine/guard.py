@@ -39,14 +39,15 @@ class Guard:
     async def handle(self, guarded: GuardedRequest, forwarder: Forwarder, corrections: int) -> None:
         """Replies, or else raises Problem or Unavailable and has then sent nothing.
 
-        `corrections` is the route tables' count from when the request was routed.
+        `corrections` is `RouteTables.corrections` as it was when the request was routed. If that
+        has risen since, the request may have missed a key scheme.
         """
         may_probe, waiting_since = guarded.rule.probe is not None, time.monotonic()
         while True:
             if forwarder.has_caller_left:
                 raise Overloaded("caller_left")
-            claimed_at, sightings = time.monotonic(), self._store.pause.sightings
-            found = await guarded.trace.span("claim", self._claim_or_find(guarded, sightings))
+            claimed_at, pauses_seen = time.monotonic(), self._store.pause.pauses_seen
+            found = await guarded.trace.span("claim", self._claim_or_find(guarded, pauses_seen))
             if isinstance(found, Claim):
                 claim = found
                 break
@@ -61,7 +62,7 @@ class Guard:
                     may_probe = False
                     await self._probe(guarded, found)
                 case Step.TAKE_OVER:
-                    self._store.pause.require_none_since(sightings)
+                    self._store.pause.require_none_since(pauses_seen)
                     if retry := await self._take_over(guarded, found):
                         claim = retry
                         break
@@ -70,8 +71,8 @@ class Guard:
                 case _:
                     return forwarder.reply(Reply(step.value, found.attempt))
         try:
-            # A claim from before a pause may be lost, and was not yet remembered then.
-            self._store.pause.require_none_since(sightings)
+            # A failover may have lost this claim, and only a claim that is held can be put back.
+            self._store.pause.require_none_since(pauses_seen)
             self._store.route_tables.require_routed_since(corrections)
             if forwarder.has_caller_left:  # Nobody would learn of this payment.
                 raise Overloaded("caller_left")
@@ -82,7 +83,7 @@ class Guard:
 
     async def look_up(self, rule: Rule, identity: Identity, corrections: int) -> Record:
         """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
-        sightings = self._store.pause.sightings
+        pauses_seen = self._store.pause.pauses_seen
         found = {each.id: each for each in await find(self._store, identity)}
         # An id says nothing of its route, so the same key may have been used on another.
         router, records = self._store.route_tables.routing.router, []
@@ -98,25 +99,25 @@ class Guard:
                 return record
         if records:
             raise another_callers(rule, identity, records[0], is_lookup=True)
-        self._store.pause.require_none_since(sightings)
+        self._store.pause.require_none_since(pauses_seen)
         self._store.route_tables.require_routed_since(corrections)
         raise identity.if_absent or Problem("key_unknown")
 
-    async def _claim_or_find(self, guarded: GuardedRequest, sightings: int) -> Claim | Record:
+    async def _claim_or_find(self, guarded: GuardedRequest, pauses_seen: int) -> Claim | Record:
         """The claim, if it has won the key; otherwise the record that holds the key."""
         store, identity = self._store, guarded.identity
-        is_retry = identity.id in self._recent_ids or identity.id in self._older_ids
+        is_likely_retry = identity.id in self._recent_ids or identity.id in self._older_ids
         is_over_quota = guarded.reservation.is_over_quota  # It may still have its replay.
         # A scheme that is no longer active gets no fence, so only a look finds its records.
         must_look = identity.others and not all(each.is_active for each in identity.others)
-        if is_retry or is_over_quota or must_look or identity.if_absent:
+        if is_likely_retry or is_over_quota or must_look or identity.if_absent:
             record = await self._find(guarded)
-            if record is None and is_retry:
+            if record is None and is_likely_retry:
                 record = await find_same_request(store, guarded)
             if record:
                 guarded.has_met_record = True
                 return record
-            store.pause.require_none_since(sightings)
+            store.pause.require_none_since(pauses_seen)
             if identity.if_absent:
                 raise identity.if_absent
             if is_over_quota:
@@ -172,9 +173,9 @@ class Guard:
 
     async def _place_fence(self, fence_id: bytes, claim: Claim) -> Record | None:
         """None once the fence stands; otherwise the record that another proxy has made there."""
-        sightings = self._store.pause.sightings
+        pauses_seen = self._store.pause.pauses_seen
         while not await self._store.fences.place(fence_id, claim):
-            self._store.pause.require_none_since(sightings)
+            self._store.pause.require_none_since(pauses_seen)
             if (rival := await self._store.records.read(fence_id)) and not rival.is_fence:
                 return rival
             await self._store.records.delete_if_expired(fence_id)

@@ -59,8 +59,8 @@ class Gateway:
     def handle(self, incoming: IncomingRequest) -> Awaitable[None] | None:
         """Returns the rest of the work, or None if the request has been shed.
 
-        This is no coroutine, so that a flood costs no tasks, and so that each request is counted
-        before the next one of the same turn of the loop is judged.
+        This is not a coroutine. So shedding needs no task, and each request takes its slot before
+        the next one is checked.
         """
         routing, method = self._route_tables.routing, incoming.method
         corrections = self._route_tables.corrections
@@ -101,9 +101,9 @@ class Gateway:
         except NotGuarded:
             pass
         except _REFUSALS as error:
-            is_outage = isinstance(error, Unavailable)
-            is_duplicate = forwarder.has_replied or (guarded is not None and guarded.has_met_record)
-            if is_duplicate or not (is_outage and rule.on_outage == "forward"):
+            may_forward = isinstance(error, Unavailable) and rule.on_outage == "forward"
+            is_key_taken = forwarder.has_replied or (guarded is not None and guarded.has_met_record)
+            if is_key_taken or not may_forward:
                 return forwarder.reply(_refusal(error, incoming, rule))
             log.warning("forwarded unguarded in an outage", route=rule.name, key=forwarder.key)
         finally:

@@ -77,7 +77,7 @@ class Intake:
         self.is_open = False  # until the database is migrated and has this proxy's route table
 
     def admit(self, incoming: IncomingRequest, rule: Rule, reservation: Reservation) -> str | None:
-        """In a flood, returns the reason to shed a request at once. Otherwise `read` refuses it."""
+        """The reason to shed a request at once, in a flood. With None, `read` may still refuse."""
         if not incoming.connection.is_flushed:  # The caller has yet to take an earlier response.
             return None
         if INLINE_BYTES < (size := incoming.declared_length or 0) <= self._limits.request_body:

@@ -71,7 +71,7 @@ class Attempts:
         return await self._confirmations.of(claim.id).submit(claim)
 
     def hold(self, claim: Claim) -> None:
-        """Keeps renewing this claim's lease until `end` is called."""
+        """Keeps renewing this claim's lease until `end` returns."""
         self._held[claim.attempt] = (claim, time.monotonic())
         self._history.note_start(claim)
 

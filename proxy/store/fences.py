@@ -55,7 +55,7 @@ class Fences:
 
     async def remove_unneeded(self, ids: Sequence[bytes]) -> int:
         """Removes those of the fences that have no live record behind them, and says how many."""
-        sightings = self._pause.sightings
+        pauses_seen = self._pause.pauses_seen
         if not (fences := await self._database.fetch(*SQL["read"](ids=ids))):
             return 0
         # Read after the fences, the set holds the scheme of each, unless that has been forgotten.
@@ -67,7 +67,7 @@ class Fences:
         left_s = {
             record_id: seconds or _OPEN_CHECK_S for record_id, seconds in self._pause.sift(rows)
         }
-        if sightings != self._pause.sightings:  # The records behind them may yet be put back.
+        if pauses_seen != self._pause.pauses_seen:  # The records behind them may yet be put back.
             return 0
 
         unneeded, check_in_s = {}, {}

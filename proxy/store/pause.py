@@ -41,7 +41,7 @@ class Pause:
         self._database = database
         database.look_for_pause = self._look_unless_open
         self.seconds = PAUSE_S
-        self.sightings = 0  # How often a statement has met a pause. See `require_none_since`.
+        self.pauses_seen = 0  # How often a statement has met a pause. See `require_none_since`.
         self.changes = 0  # How often an epoch has changed.
         # By node, the epoch in which this worker's claims were last known to be in the database.
         self.checked: dict[int, str] = {}
@@ -63,14 +63,14 @@ class Pause:
         """Removes the row with a null first column, by which a statement reports a pause."""
         found = [row for row in rows if row[0] is not None]
         if len(found) < len(rows):
-            self.sightings += 1
+            self.pauses_seen += 1
             for node in self._database.node_numbers():
                 self._database.server(node).clock.epoch = None
         return found
 
-    def require_none_since(self, sightings: int) -> None:
+    def require_none_since(self, pauses_seen: int) -> None:
         """Call this before acting on the absence of a record, which in a pause proves nothing."""
-        if sightings != self.sightings:
+        if pauses_seen != self.pauses_seen:
             raise Unavailable("payments are paused, since the database may have lost commits")
 
     async def look(self, node: int = 0) -> bool:
@@ -116,7 +116,7 @@ class Pause:
         if self._seen.setdefault(node, epoch) != epoch:
             self._seen[node], clock.epoch = epoch, None
             self.changes += 1
-            self.sightings += 1
+            self.pauses_seen += 1
             log.warning("the database was restarted, promoted or restored", node=node)
         is_unchecked = self.checked.setdefault(node, epoch) != epoch
         [row] = await database.run(*read_pause) if node else [first]
@@ -133,7 +133,7 @@ class Pause:
             self._keep_checking(node, epoch)
         if is_paused or is_unchecked:
             clock.epoch = None
-            self.sightings += 1
+            self.pauses_seen += 1
         elif clock.epoch is None:
             await self.before_opening()  # Also the first time, since a pause may just have ended.
             clock.epoch = epoch

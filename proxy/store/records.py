@@ -42,7 +42,7 @@ class Records:
         Raises Overloaded if the queue is too long. After Unavailable the claim must not be used
         again, because it is being freed in the background.
         """
-        batcher, sightings = self._claims.admit(claim.id), self._pause.sightings
+        batcher, pauses_seen = self._claims.admit(claim.id), self._pause.pauses_seen
         for _ in range(_MAX_TRIES):
             found = await batcher.submit(claim, len(claim.path))
             if found is claim:
@@ -51,7 +51,7 @@ class Records:
                 if found.state is not State.EXPIRED:
                     return found
                 await self.delete_if_expired(claim.id)
-            self._pause.require_none_since(sightings)
+            self._pause.require_none_since(pauses_seen)
         raise Unavailable("the record keeps changing")
 
     async def take_over(self, doubtful: Record, retry: Claim) -> Claim | None:
@@ -145,16 +145,16 @@ class Records:
             raise
         found: dict[bytes, Claim | Record] = {}
         for row in self._pause.sift(rows):
-            claim = by_id[row[0]]
-            # A claim finds its own record if its batch was committed, and then sent again because
-            # memory ran out while the rows were read.
-            if row[1] is None or row[2] == claim.attempt:
+            claim, is_winner = by_id[row["id"]], row["state"] is None
+            if is_winner:
                 found[claim.id] = claim
-                if row[1] is None:
-                    claim.claimed_at = claim.began_at = row[7]
-                else:
-                    clock = self._database.server(self._database.node_of(claim.id)).clock
-                    claim.claimed_at = claim.began_at = clock.predicted() - row[7]
+                claim.claimed_at = claim.began_at = row["age_s"]  # A winner's row has a time there.
+            elif row["attempt"] == claim.attempt:
+                # A claim finds its own record if its batch was committed, and then sent again
+                # because memory ran out while the rows were read.
+                found[claim.id] = claim
+                clock = self._database.server(self._database.node_of(claim.id)).clock
+                claim.claimed_at = claim.began_at = clock.predicted() - row["age_s"]
             elif claim.id not in found:
                 found[claim.id] = _record_of(row)
         return [found.get(claim.id) for claim in claims]

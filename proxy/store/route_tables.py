@@ -161,12 +161,12 @@ class RouteTables:
         if not due:
             return
         # In a pause, the records that need a table may be missing until they are put back.
-        now, sightings = await self._now(), self._pause.sightings
-        await self._require_no_pause_since(sightings)
+        now, pauses_seen = await self._now(), self._pause.pauses_seen
+        await self._require_no_pause_since(pauses_seen)
         take = SQL["take_check"](digests=list(due), now=now, reserve_s=_CHECK_RESERVED_S)
         taken = [due[digest] for (digest,) in await self._database.fetch(*take)]
         needs = await self._needs_of(taken, routing) if taken else {}
-        await self._require_no_pause_since(sightings)
+        await self._require_no_pause_since(pauses_seen)
         for known in taken:
             row = {"digest": known.digest, "joined": known.joined, "idle_since": now - ACTIVE_S}
             if its_needs := needs.get(known.digest):
@@ -203,9 +203,9 @@ class RouteTables:
             idle_s = 0 if await self._database.fetch(*renew) else GRACE_S
         return Membership(tables, began + GRACE_S - idle_s)
 
-    async def _require_no_pause_since(self, sightings: int) -> None:
+    async def _require_no_pause_since(self, pauses_seen: int) -> None:
         await self._pause.look()
-        self._pause.require_none_since(sightings)
+        self._pause.require_none_since(pauses_seen)
 
     async def _join(
         self, rules: Sequence[Rule], *, forget_others: bool, may_refuse: bool

@@ -2,7 +2,8 @@
 
 A wrong "found" shows a caller somebody else's payment, and a wrong "not found" charges twice. So
 every finding passes through `RouteProbe._tested_finding` before it is acted on. A new test of the
-evidence belongs there, or in readings.py if it needs nothing but the response.
+evidence belongs there, in readings.py if it needs nothing but the response, or in controls.py if it
+sends a request of its own.
 """
 
 import json

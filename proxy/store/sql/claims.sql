@@ -3,7 +3,8 @@
 -- name: claim_or_read
 -- A winner's row has a null state, and the time of its claim in place of an age. DO NOTHING locks no
 -- losing row and writes no WAL for it, so a replay writes nothing. A row that changed during the
--- statement may be neither found nor won, and must then be tried again. If it is both, it won.
+-- statement may be neither found nor won, and must then be tried again. If an id returns both an old
+-- row and a winner's row, the claim won.
 WITH {durably},
 batch AS (
     SELECT {claims},
