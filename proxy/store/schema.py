@@ -8,6 +8,7 @@ on the records with CONCURRENTLY, which no transaction allows, and so they run l
 """
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -26,6 +27,9 @@ SQL, CITUS = statements.load("migrations"), statements.load("citus")
 LOCK_PATIENCE_S = 300.0  # How long a change keeps trying to get its locks.
 LOCK_PAUSE_S = 2.0  # Lets the payments that queued behind one try catch up before the next.
 _COPY_TIMEOUT_S = 24 * 3600
+
+# Up to the next semicolon that is not in a comment, a string or a function's body.
+_STATEMENT = re.compile(r"(?:--.*|'[^']*'|\$\$(?s:.*?)\$\$|[^;])+")
 
 
 def shipped() -> list[Path]:
@@ -68,7 +72,7 @@ class Schema:
         # This also closes the portal of the query above, whose snapshot the build would wait for.
         await connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
         for file in files:
-            for statement in filter(str.strip, file.read_text(encoding="utf-8").split(";\n")):
+            for statement in _statements_in(file):
                 await self._database.run_outside_transaction(statement, _COPY_TIMEOUT_S)
         for file in files:  # A build would wait for this transaction once it had written.
             await connection.execute(*SQL["note_applied"](name=file.stem))
@@ -97,6 +101,12 @@ class Schema:
                 return names
 
 
+def _statements_in(file: Path) -> list[str]:
+    """Each is sent alone. Citus passes an ALTER on to its workers with all the text around it."""
+    pieces = _STATEMENT.findall(file.read_text(encoding="utf-8"))
+    return [each for each in pieces if re.sub("--.*", "", each).strip()]
+
+
 async def _pending(connection: Connection) -> list[Path]:
     done = {name for (name,) in await connection.fetch(*SQL["applied"]())}
     return [file for file in shipped() if file.stem not in done]
@@ -109,7 +119,8 @@ async def _apply_pending(connection: Connection) -> list[str]:
     await connection.execute(*SQL["create_table"]())
     files = [file for file in await _pending(connection) if not file.stem.endswith("_index")]
     for file in files:
-        await connection.execute(file.read_text(encoding="utf-8"))
+        for statement in _statements_in(file):
+            await connection.execute(statement)
         await connection.execute(*SQL["note_applied"](name=file.stem))
     if is_distributed:  # New tables are colocated with the records.
         await _distribute_tables(connection, shards=None)

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.rig import release, reset, sql
+from tests.rig import citus, release, reset, run, sql
 from tests.rig.production import ROOT, new_key
 
 RULE = {"remember": {"order": "body:reference"}, "ignore": ["sent_at"], "wait": "20s"}
@@ -63,6 +63,20 @@ FILES = [
     pytest.param(2, {}, id="release 2"),
     pytest.param(2, {"edition": 2}, id="release 2, edition 2"),
 ]
+
+
+@pytest.mark.skipif(not citus.is_installed(), reason=citus.MISSING)
+async def test_what_release_2_stored_on_citus_opens(released, start, backend):
+    async with citus.Citus(workers=2, shards=4, distributed=False) as cluster:
+        arguments = ("migrate", "--distribute", "--database-url", cluster.url)
+        assert (await run(*arguments, command=released(2))).returncode == 0
+        fields = {"defaults": RULE, "database": {"url": cluster.url}}
+        old = await start(command=released(2), **fields)
+        answers = await leave_records(old, backend, "old")
+        await old.stop()
+        new = await start(**fields)
+        await check_records(new, backend, "old", answers)
+        await new.stop()
 
 
 @plain_and_sealed
