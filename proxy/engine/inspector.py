@@ -41,13 +41,12 @@ class BodyInspector:
 
     def check_room(self, size: int, rule: Rule, reservation: Reservation) -> None:
         """Raises Overloaded if `parse` would, for a large body of this size."""
-        if rule.body_fields or rule.compare == "canonical":
+        if rule.parses_body:
             self._pool.check_room(size, reservation.quota_keys)
 
     def expect(self, size: int, rule: Rule, reservation: Reservation) -> bool:
         """False if a large body that has just arrived could not be parsed in time."""
-        is_parsed = rule.body_fields or rule.compare == "canonical"
-        return not is_parsed or self._pool.expect(size, reservation.quota_keys)
+        return not rule.parses_body or self._pool.expect(size, reservation.quota_keys)
 
     async def parse(
         self, body: Body, policy: RecordPolicy, wanted: tuple[str, ...], reservation: Reservation

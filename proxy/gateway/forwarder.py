@@ -107,9 +107,7 @@ class HttpForwarder:
         )
         if response.rest is None:
             # The backend's response to this very request has CORS headers of its own.
-            if rule.cors and outcome != "forwarded":
-                response = rule.cors.applied(response, incoming.headers.get("Origin"))
-            incoming.respond(response)
+            respond_with_cors(incoming, None if outcome == "forwarded" else rule, response)
         if response.rest is None and incoming.connection.is_flushed:
             incoming.hand_over(None)
         else:
@@ -147,6 +145,13 @@ class HttpForwarder:
         finally:
             deadline.cancel()
             rest.close()
+
+
+def respond_with_cors(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
+    """Adds the headers of the rule's `cors`, if it has any."""
+    if rule and rule.cors:
+        response = rule.cors.applied(response, incoming.headers.get("Origin"))
+    incoming.respond(response)
 
 
 def client_for(upstream: Upstream) -> Client:

@@ -11,7 +11,7 @@ from proxy.engine.shadow import ShadowObserver
 from proxy.errors import Problem, Unavailable
 from proxy.gateway.credentials import Unauthorized
 from proxy.gateway.errors import error_response, flood_response, wants_page
-from proxy.gateway.forwarder import HttpForwarder
+from proxy.gateway.forwarder import HttpForwarder, respond_with_cors
 from proxy.gateway.intake import Intake
 from proxy.gateway.passthrough import Passthrough
 from proxy.gateway.shadow import Shadow
@@ -80,7 +80,7 @@ class Gateway:
         if rule.mode == "shadow":
             return self._shadow(incoming, route, reservation)
         if reason := self._intake.admit(incoming, rule, reservation):
-            _respond(incoming, rule, flood_response(reason, rule, wants_page(incoming)))
+            respond_with_cors(incoming, rule, flood_response(reason, rule, wants_page(incoming)))
             return None
         return self._enforce(incoming, route, reservation, corrections)
 
@@ -167,19 +167,15 @@ def _dated(response: Response) -> Response:
     return response
 
 
-def _respond(incoming: IncomingRequest, rule: Rule | None, response: Response) -> None:
-    if rule and rule.cors:
-        response = rule.cors.applied(response, incoming.headers.get("Origin"))
-    incoming.respond(response)
-
-
 async def _refuse_unguarded(incoming: IncomingRequest, rule: Rule | None, problem: Problem) -> None:
     metrics.requests(rule.name if rule else "none", problem.code).inc()
-    _respond(incoming, rule, error_response(problem, None, wants_page(incoming)))
+    respond_with_cors(incoming, rule, error_response(problem, None, wants_page(incoming)))
     await incoming.connection.drain()
 
 
 async def _send_preflight(incoming: IncomingRequest, rule: Rule) -> None:
     asked = ", ".join(incoming.headers.getall("Access-Control-Request-Headers", ()))
-    _respond(incoming, rule, _dated(preflight(b"GET", asked.encode(errors="surrogateescape"))))
+    respond_with_cors(
+        incoming, rule, _dated(preflight(b"GET", asked.encode(errors="surrogateescape")))
+    )
     await incoming.connection.drain()

@@ -312,6 +312,11 @@ class Rule(RouteFields):
         return tuple(each.name for each in self._selectors if each.source == "body")
 
     @cached_property
+    def parses_body(self) -> bool:
+        """Otherwise a request's body is at most hashed."""
+        return bool(self.body_fields) or self.compare == "canonical"
+
+    @cached_property
     def vouched_selectors(self) -> tuple[Selector, ...]:
         """The selectors that read a verified token, or the response of `authorize`."""
         return tuple(each for each in self._selectors if each.source in VOUCHED)
