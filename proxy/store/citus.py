@@ -53,7 +53,8 @@ class Nodes(Database):
         self.workers: dict[int, Database] = {}  # The nodes that hold shards, by Citus's group id.
         self._url, self.lease_s = url, lease_s
         self._places: dict[int, tuple[str, int]] = {}  # The workers' hosts and ports.
-        self._is_known = False  # Whether `learn` has succeeded yet.
+        self.moves = 0  # How often the map of the shards has changed since it was first read.
+        self._learned_at = 0.0  # When that map was asked for. It is 0 until `learn` has succeeded.
         self._placement: Placement | None = None
         self._rewritten: dict[tuple[Statement, int, int | None], Statement] = {}
         self.look_for_pause: Callable[[int], Awaitable[None]] | None = None  # Pause sets it.
@@ -82,7 +83,7 @@ class Nodes(Database):
         self, sql: str | Statement, *arguments: Any, timeout_s: float | None = None
     ) -> list[Row]:
         """Runs a statement. If its records are on several nodes, each node commits by itself."""
-        if not self._is_known:
+        if not self._learned_at:
             await self.learn()
         if not (isinstance(sql, Statement) and self._is_routed(sql)):
             return await super().fetch(sql, *arguments, timeout_s=timeout_s)
@@ -105,7 +106,7 @@ class Nodes(Database):
         is_bulky: bool = False,
     ) -> list[Row]:
         """Tries once, as `Database.run` does. In one commit, all records must share a node."""
-        if not self._is_known:
+        if not self._learned_at:
             await self.learn()
         node: Database = self
         statement = (sql, *arguments)
@@ -128,7 +129,7 @@ class Nodes(Database):
         needs_all: bool = False,
     ) -> list[Row]:
         """On Citus it runs on every shard. Nodes that fail are skipped, unless it `needs_all`."""
-        if not self._is_known:
+        if not self._learned_at:
             await self.learn()
         if not self._is_sharded(sql):
             return await super().fetch(sql, *arguments, timeout_s=timeout_s)
@@ -165,11 +166,11 @@ class Nodes(Database):
 
     async def learn(self) -> None:
         """Reads where the shards are."""
-        [[is_distributed]] = await self.run(*SQL["is_distributed"]())
-        if is_distributed:
-            self.pool.add_settings(_COORDINATOR)
-        rows = await self.run(*SQL["placement"]()) if is_distributed else []
-        self._is_known = True
+        asked_at = time.monotonic()
+        rows = await self._read_placement()
+        if asked_at < self._learned_at:  # A later reading has overtaken this one.
+            return
+        was_known, self._learned_at = bool(self._learned_at), asked_at
         self._update_workers({row["node"]: (row["host"], row["port"]) for row in rows})
         shards = [
             Shard(shard, least, most, node, tuple(zip(tables, names_there, strict=True)))
@@ -177,11 +178,24 @@ class Nodes(Database):
         ]
         if shards != (self._placement.shards if self._placement else []):
             self._placement, self._rewritten = Placement(shards) if shards else None, {}
+            self.moves += was_known
 
     def close(self) -> None:
         super().close()
         for worker in self.workers.values():
             worker.close()
+
+    async def _read_placement(self) -> list[Row]:
+        """Returns no rows only if the records are not distributed."""
+        [[is_distributed]] = await self.run(*SQL["is_distributed"]())
+        if not is_distributed:
+            return []
+        self.pool.add_settings(_COORDINATOR)
+        [[table]] = await self.run(*SQL["records_oid"]())
+        rows = await self.run(*SQL["placement"](table=table))
+        if not rows and not await self.run(*SQL["table_exists"](table=table)):
+            raise Misplaced("the table of records is being replaced")
+        return rows
 
     def _update_workers(self, places: dict[int, tuple[str, int]]) -> None:
         for node in self.workers.keys() - places.keys():

@@ -193,7 +193,6 @@ class History:
 
     async def _check(self, node: int) -> None:
         """Raises Unavailable, and is then called again."""
-        await self._database.learn()
         if node == 0:
             await self._tables.put_back()
             for loss in list(self._losses.values()):

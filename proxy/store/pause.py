@@ -30,6 +30,7 @@ SQL = statements.load("history")
 # and one timeout if the old server has gone silent.
 PAUSE_S = 3.0
 _LOOK_EVERY_S, _LOOK_TIMEOUT_S = 0.5, 1.5
+_UNCHECKED = "unchecked"  # It stands for an epoch, and equals none.
 
 
 async def _nothing(*_: object) -> None:
@@ -49,6 +50,7 @@ class Pause:
         self.has_claims: Callable[[], bool] = lambda: False
         self.check: Callable[[int], Awaitable[None]] = _nothing
         self.before_opening: Callable[[], Awaitable[None]] = _nothing
+        self._moves_at_last_check = 0
         self._seen: dict[int, str] = {}
         self._checks: dict[int, asyncio.Task[None]] = {}
         self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -140,10 +142,18 @@ class Pause:
         return bool(is_paused)
 
     def _keep_checking(self, node: int, epoch: str) -> None:
+        database = self._database
+
         async def check() -> None:
             with suppress(Unavailable):  # The next look starts it again.
+                await database.learn()
+                if (moves := database.moves) != self._moves_at_last_check:
+                    # A shard may have taken its gap along, to a node whose epoch is unchanged.
+                    self._moves_at_last_check = moves
+                    self.checked |= dict.fromkeys(database.node_numbers(), _UNCHECKED)
                 await self.check(node)
-                self.checked[node] = epoch
+                if moves == database.moves:
+                    self.checked[node] = epoch
 
         if task := self._checks.get(node):
             if not task.done():

@@ -104,6 +104,11 @@ class Citus:
         await sql(self.url, _MOVE, shard, places[shard].port, to.port, mode)
         return shard
 
+    async def reshard(self, shards, *, cascade=True):
+        alter = """SELECT alter_distributed_table(
+            'idempotency_records', shard_count => $1, cascade_to_colocated => $2)"""
+        await sql(self.url, alter, shards, cascade)
+
     async def rebalance(self, mode="block_writes"):
         rebalance = """SELECT rebalance_table_shards(
             rebalance_strategy => 'by_shard_count',

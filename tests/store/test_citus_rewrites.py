@@ -6,24 +6,28 @@ begins a new epoch, and the workers then put those claims back.
 
 import asyncio
 import collections
+import contextlib
 import itertools
 
 import pytest
 
+from proxy.store import Unavailable
 from tests.rig import citus as rig_citus
 from tests.rig import eventually, sql
+from tests.store.support import Store
 
 pytestmark = pytest.mark.skipif(not rig_citus.is_installed(), reason=rig_citus.MISSING)
 
-ALTER = """alter_distributed_table(
-    'idempotency_records', shard_count => 6, cascade_to_colocated => {})"""
+OPERATIONS = {
+    "alter": lambda citus: citus.reshard(6),
+    "alter the records alone": lambda citus: citus.reshard(6, cascade=False),
+    "undistribute": lambda citus: sql(
+        citus.url, "SELECT undistribute_table('idempotency_records')"
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    "operation",
-    [ALTER.format("true"), ALTER.format("false"), "undistribute_table('idempotency_records')"],
-    ids=["alter", "alter the records alone", "undistribute"],
-)
+@pytest.mark.parametrize("operation", OPERATIONS)
 async def test_nobody_is_charged_twice(start, backend, operation):
     async with rig_citus.Citus(shards=4, fsync="off") as citus:
         proxies = [await start(database={"url": citus.url}) for _ in "ab"]
@@ -48,7 +52,7 @@ async def test_nobody_is_charged_twice(start, backend, operation):
                 callers.create_task(keep_paying(*reversed(proxies)))
             try:
                 await fifty_more()
-                await sql(citus.url, f"SELECT {operation}")
+                await OPERATIONS[operation](citus)
                 await fifty_more()
             finally:
                 is_over = True
@@ -58,3 +62,22 @@ async def test_nobody_is_charged_twice(start, backend, operation):
         assert set(charges.values()) == {1}
         for proxy in proxies:
             await proxy.stop()
+
+
+async def test_the_map_of_the_shards_is_never_read_in_part():
+    """For some milliseconds after the commit, the table's name still leads to the old table."""
+    async with rig_citus.Citus(shards=4, fsync="off") as citus, Store(citus.url) as store:
+        maps, tables = set(), frozenset(store.database._placement.tables)
+
+        async def reshard_often():
+            for shards in (6, 4) * 4:
+                await citus.reshard(shards)
+
+        resharding = asyncio.create_task(reshard_often())
+        while not resharding.done():
+            with contextlib.suppress(Unavailable):
+                await store.database.learn()
+            placement = store.database._placement
+            maps.add(placement and (len(placement.shards), frozenset(placement.tables)))
+        await resharding
+        assert maps <= {(4, tables), (6, tables)}

@@ -593,3 +593,38 @@ async def test_one_citus_node_forgets_by_itself():
         assert len(await worker.records.read_all(list(fence_ids))) == 20
         assert len(await worker.losses()) == 1
         await node.crash()  # before the backup's folder is deleted
+
+
+@pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
+async def test_claims_are_put_back_on_a_citus_node_that_held_no_shard_before():
+    async with citus_rig.Citus(shards=4, fsync="off") as citus, Worker(citus.url) as worker:
+        claims = await asyncio.gather(*map(worker.forward, keys("paid", 30)))
+        added = await citus.add_worker()
+        await sql(citus.url, "DELETE FROM idempotency_records")  # as the copy would lose them
+        await citus.reshard(6)
+        assert added in [await citus.worker_of(each.id) for each in claims]
+
+        await worker.database.learn()
+        await unpaused(worker)
+        assert await states(citus.url) == dict.fromkeys(keys("paid", 30), "in_doubt")
+
+
+@pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
+async def test_claims_are_put_back_if_their_shard_has_left_the_node_that_lost_them():
+    async with citus_rig.Citus(shards=4, fsync="off") as citus, Worker(citus.url) as worker:
+        await unpaused(worker)
+        node = citus.workers[0]
+        backup = await node.backup()
+        await backup.stop()
+        claims = await asyncio.gather(*map(worker.forward, keys("late", 30)))
+        lost = {each.key for each in claims if await citus.worker_of(each.id) is node}
+        await node.crash()
+        node.data = backup.data
+        await node.start()
+        shard = next(shard for shard, at in (await citus.shards()).items() if at is node)
+        await citus.move_shard(shard, mode="block_writes")
+
+        await unpaused(worker)
+        found = await states(citus.url)
+        assert {key for key, state in found.items() if state == "in_doubt"} == lost
+        await node.crash()  # before the backup's folder is deleted

@@ -3,6 +3,14 @@
 -- name: is_distributed
 SELECT to_regproc('idempotency_hold_shards') IS NOT NULL;
 
+-- name: records_oid
+-- Citus can replace the table. Until all nodes have committed that, the name still leads to the old
+-- table, while a query of the catalog shows only the new one.
+SELECT to_regclass('idempotency_records')::oid;
+
+-- name: table_exists
+SELECT FROM pg_class WHERE oid = :table;
+
 -- name: placement
 -- Each shard of the records, with its neighbours in the other tables.
 SELECT own.shardid, own.shardminvalue::integer, own.shardmaxvalue::integer,
@@ -17,7 +25,7 @@ FROM pg_dist_partition AS records
     JOIN pg_class AS class ON class.oid = other.logicalrelid AND class.relname LIKE 'idempotency%'
     JOIN pg_dist_shard AS beside
         ON beside.logicalrelid = other.logicalrelid AND beside.shardminvalue = own.shardminvalue
-WHERE records.logicalrelid = to_regclass('idempotency_records')
+WHERE records.logicalrelid = :table::oid
 GROUP BY 1, 2, 3, 4, 5, 6
 ORDER BY 2;
 
