@@ -37,7 +37,9 @@ _AFTER_A_MOVE_S = 0.02
 _ANY_NODE = {"citus.override_table_visibility": "off"}
 # Citus cannot make a generic plan for some statements that span shards.
 _COORDINATOR = {**_ANY_NODE, "plan_cache_mode": "force_custom_plan"}
-_WORKER = {**_ANY_NODE, "citus.enable_manual_changes_to_shards": "on"}
+# A statement that holds one shard and waits for another can deadlock with Citus's own work, and
+# Citus would then cancel the operator's command. So it gives way as soon as it does for a row.
+_WORKER = {**_ANY_NODE, "citus.enable_manual_changes_to_shards": "on", "lock_timeout": "100ms"}
 
 _Call = tuple[Database, tuple[Any, ...]]  # a node, and the arguments for its `fetch`
 

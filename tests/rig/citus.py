@@ -107,7 +107,14 @@ class Citus:
     async def reshard(self, shards, *, cascade=True):
         alter = """SELECT alter_distributed_table(
             'idempotency_records', shard_count => $1, cascade_to_colocated => $2)"""
-        await sql(self.url, alter, shards, cascade)
+        await self.rewrite(alter, shards, cascade)
+
+    async def rewrite(self, statement, *arguments):
+        """Under traffic Citus may roll it back as a deadlock, and an operator then repeats it."""
+        try:
+            await sql(self.url, statement, *arguments)
+        except asyncpg.DeadlockDetectedError:
+            await sql(self.url, statement, *arguments)
 
     async def rebalance(self, mode="block_writes"):
         rebalance = """SELECT rebalance_table_shards(

@@ -9,21 +9,21 @@ import collections
 import contextlib
 import itertools
 
+import asyncpg
 import pytest
 
 from proxy.store import Unavailable
+from proxy.store.errors import Contended
 from tests.rig import citus as rig_citus
-from tests.rig import eventually, sql
-from tests.store.support import Store
+from tests.rig import eventually
+from tests.store.support import Store, new_claim
 
 pytestmark = pytest.mark.skipif(not rig_citus.is_installed(), reason=rig_citus.MISSING)
 
 OPERATIONS = {
     "alter": lambda citus: citus.reshard(6),
     "alter the records alone": lambda citus: citus.reshard(6, cascade=False),
-    "undistribute": lambda citus: sql(
-        citus.url, "SELECT undistribute_table('idempotency_records')"
-    ),
+    "undistribute": lambda citus: citus.rewrite("SELECT undistribute_table('idempotency_records')"),
 }
 
 
@@ -81,3 +81,15 @@ async def test_the_map_of_the_shards_is_never_read_in_part():
             maps.add(placement and (len(placement.shards), frozenset(placement.tables)))
         await resharding
         assert maps <= {(4, tables), (6, tables)}
+
+
+async def test_a_statement_gives_way_when_a_shard_is_locked():
+    async with rig_citus.Citus(shards=1, fsync="off") as citus, Store(citus.url) as store:
+        await store.pay("paid")
+        [(shard, node)] = (await citus.shards()).items()
+        rewriter = await asyncpg.connect(node.url)
+        await rewriter.execute("SET citus.enable_manual_changes_to_shards = on")
+        await rewriter.execute(f"BEGIN; LOCK idempotency_records_{shard}")
+        with pytest.raises(Contended):
+            await store.records._read([new_claim("paid").id])
+        await rewriter.close()
