@@ -57,15 +57,13 @@ from proxy.rules.values import (
     StoredSelector,
 )
 
-OnOutage = Literal["refuse", "forward"]
 Mode = Literal["enforce", "shadow", "off"]
-ScopeRequired = bool | Literal["with_cookies"]
 
 # Where a caller's credential usually is, when `authorize` and not the proxy knows which counts.
 _POSSIBLE_CREDENTIALS = [*USUAL_CREDENTIALS, Selector("header", "cookie")]
 _REQUEST_ID = Selector("header", "x-request-id")  # Gateways add it to every request.
 
-_ScopeRequired = Annotated[ScopeRequired, boolean_or("with_cookies")]
+_ScopeRequired = Annotated[bool | Literal["with_cookies"], boolean_or("with_cookies")]
 _AS_IN_THE_RULE = "Replaces the route's own value in this lookup."
 
 
@@ -191,7 +189,7 @@ class RuleFields(Section):
     replay_echo: Many[EchoSelector] = setting(
         [], "`body:` members and `header:` values to copy from the retry into the replay."
     )
-    on_outage: Choice[OnOutage] = setting(
+    on_outage: Choice[Literal["refuse", "forward"]] = setting(
         "refuse",
         "What happens while the database is down. `refuse` responds with 503. `forward` sends "
         "the request on unguarded, for a sender that never retries.",
@@ -250,6 +248,19 @@ class Rule(RouteFields):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    def model_post_init(self, _context: Any, /) -> None:
+        """Adds to `ignore` each credential that stands in the query or the body.
+
+        Otherwise a rotated API key would make the retry another request, which is charged again.
+        No two callers are confused by this, since the credential is in the record's id or owner.
+        """
+        if self.credentials_change and self.compare != "none":
+            names = sorted(self.key_scheme.credentials)
+            added = [each for each in names if each.startswith("query:")]
+            if self.compare == "canonical":
+                added += [each.removeprefix("body:") for each in names if each.startswith("body:")]
+            vars(self)["ignore"] = tuple(dict.fromkeys((*self.ignore, *added)))
 
     def with_changes(self, **changes: Any) -> Self:
         """A changed copy. Unlike `model_copy`, it does not carry the cached properties over."""
