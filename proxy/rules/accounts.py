@@ -18,7 +18,8 @@ from proxy.rules.selectors import VOUCHED, VOUCHER
 
 # Stripe and others put these in their API keys. One key may be used in both modes.
 _MODES = ("_test_", "_live_")
-_JWT = re.compile(r"(?:\S+ +)?\"?[\w-]+\.([\w-]+)\.[\w-]*\"?", re.ASCII)
+# A JWT should have no padding, but those of AWS's load balancer do.
+_JWT = re.compile(r"(?:\S+ +)?\"?[\w-]+=*\.([\w-]+)=*\.[\w-]*=*\"?", re.ASCII)
 
 
 def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:

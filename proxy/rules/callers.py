@@ -43,39 +43,50 @@ def _names(*patterns: str) -> re.Pattern[str]:
     return re.compile(text)
 
 
-# These differ at every try, or describe the client program. They never count.
+# A name that ends in one of these is a caller's, whatever it begins with. Examples are
+# x-signature-merchant-id, x-trace-user and the cookie of a Rails application called Time.
+_ENDS_WITH_A_CALLER = _names(
+    r"^(?!sec-).*(user|account|merchant|tenant|customer|certificate)[-_]?(id|name)?$|^_.*_session$"
+)
+# Other names with these words never count, even beside a word for a caller, as in
+# x-fapi-customer-ip-address, x-auth-date and x-csrf-token.
 _NEVER = _names(
-    r"(signature|<sign?>|hmac)(?!.*(key|user|client))",  # x-hmac-access-key names the signer.
-    r"nonce|one-?time|csrf|xsrf|forgery|verificationtoken|captcha|turnstile",
-    r"<dpop>|<otp>|postman-token|idempoten|user-agent|^sec-",
-)
-# These change between honest retries whatever else their names hold, as x-fapi-customer-ip-address,
-# x-fapi-auth-date and x-ms-client-request-id do.
-_ADDRESS_TIME_OR_TRACE = _names(
-    r"<(client)?ip(v[46])?>|(ssl|tls)[-_]session",
-    r"<date>|<time>|time$|time(stamp|out|zone)>",
+    # One-time values. But x-hmac-access-key names the signer, and sign_in_token is a credential.
+    r"(signature|<sign?>(?![-_]in>)|hmac)(?!.*(key|user|client))",
+    r"nonce|one-?time|<t?otp|<dpop>|(mfa|2fa|waf|postman)[-_]token|captcha|turnstile",
+    r"csrf|xsrf|forgery|verification-?token|authenticity|<form[-_](key|token)",
+    # The key, the client program and the connection.
+    r"idempoten|user[-_]?agent|^sec-|<(client|user|customer)?ip(v[46])?>|(ssl|tls)[-_]session",
+    # Times, traces and retry counters.
+    r"<(date|time)>|<ts$|time$|time(stamp|out|zone)>",
+    r"trace|<span(?!ish)|telemetry|retry|retrie[sd]|attempt",
     r"<(req|request|correlation|interaction|invocation)[-_]?([ug]u)?id>",
-    r"trace|<span|telemetry|retry|retries|attempt",
 )
+_CERTIFICATE = r"cert|<ssl[-_]client>|(ssl|tls|client)[-_](dn|cn|subject)>|(ssl|client).*print$"
 _SAYS_WHO_IS_CALLING = _names(
-    r"auth(?!ority)|token|key|secret|credential|passw|jwt|assertion|oidc|sess|<sid>|login|logged",
+    r"auth(?!ority)|token|key|secret|credential|passw|jwt|assertion|oidc|sess|login|logged",
+    r"<(s?sid|pass|passphrase|pwd|bearer|ticket|sso|saml|licen[cs]e)>|^\.aspnet.*cookie",
     r"user|<uid>|<sub>|subject|principal|identity|email|remember|consumer|customer|on-behalf",
+    r"shopper|buyer|payer|<owner|subscriber|impersonat|<act(or|-as)>|<psu-(corporate-)?id$",
     r"account|merchant|tenant|organi[sz]ation|company|workspace|partner|seller|vendor",
-    r"<(acct|org|shop|store|team|business|member|caller)(id)?>|^\.aspnet.*cookie",
-    r"<(client|app|application|project)[-_]?id>|cert|<dn>|<ssl[-_]client>",
+    r"<(acct|org|shop|store|team|business|member|caller|realm|usr|cust|mch|mid)(id|name|code)?>",
+    r"<(client|app|application|project|site|api|access|profile)[-_]?id>|<client-(name|code)$",
+    rf"<dn>|{_CERTIFICATE}",
 )
 _KNOWN_TO_CHANGE = _names(
-    r"^(content-|accept|x-amz-content-)|^(repr-)?digest$",
+    r"^((x-(amz-|ms-)?)?content-|accept)|^(repr-)?digest$",
     # Transport and caching.
     r"^(connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|priority|pragma)$",
     r"^(cache-control|early-data|http2-settings|proxy-connection|upgrade-insecure-requests)$",
-    # Tracing.
-    r"baggage|<b3>|newrelic|datadog|instana|dynatrace|^sw8|^x-ot-|^(request|correlation)-context$",
-    r"^(x-unique-id|rndr-id|singularityheader)$",  # HAProxy, Render and AppDynamics.
+    # Tracing, dates and retry counters.
+    r"baggage|<b3>|newrelic|datadog|instana|dynatrace|^sw8|^x-ot-|^request-context$",
+    r"^(x-(haproxy-)?unique-id|rndr-id|singularityheader|ms-cv)$|^(uberctx|pinpoint)-|correlation",
+    r"<(flow|activity|log|execution)-?id$|(sent|received)-at$|deadline|<tr(y|ies)>|receive-count",
     # Forwarding, by proxies, meshes and CDNs.
-    r"forwarded|^via$|cdn-loop|^x-(original|envoy|azure|arr|fd|vercel|varnish|amz-cf|appengine)",
+    r"forwarded|<via$|cdn-loop|^x-(original|envoy|azure|arr|fd|vercel|varnish|amz-cf|appengine)",
+    r"^x-(kong|nf|akamai|railway|waws|amzn-tls)-|(ssl|tls)-(cipher|protocol|version)|<ja[34]",
     r"^(cf|cloudfront|fastly|fly|akamai|l5d|heroku)-|^x-(request|queue)-start$|^x-(timer|scheme)$",
-    r"<port>|remote[-_]addr|^x-cf-instance|rate-?limit",
+    r"^max-forwards$|<port>|remote[-_]addr|^x-cf-instance|rate-?limit",
     # What SDKs count and measure.
     r"^amz-sdk-|^x-stainless-|^x-goog-api-client$|redeliver",
 )
@@ -85,12 +96,12 @@ _KNOWN_TO_CHANGE = _names(
 _THIRD_PARTY_COOKIE = _names(
     r"^_(ga[ct]?|gid|gcl|fbp|dd_s|uet[sv]id|cl[cs]k|cfuvid)>|^_hj(?!.*_session$)",
     r"^(__cf|cf_clearance|__stripe_|awsalb|ai_session|ai_user|ajs_|sbjs_|intercom-)",
-    r"^amp_(mktg_)?[0-9a-f]{6}|^mp_.*mixpanel",
+    r"^amp_(mktg_)?[0-9a-f]{6}|^mp_.*mixpanel|session-affinity|^ab\.storage|^optimizely",
 )
-_is_certificate = lru_cache(maxsize=1024)(_names(r"cert|<ssl[-_]client>").search)
+_is_certificate = lru_cache(maxsize=1024)(_names(_CERTIFICATE).search)
 _CERTIFICATE_NAME = _names(r"^(?!.*(issuer|<i>)).*(subject|<dn>|<cn>|<uri>|<san>)")
 _XFCC = "x-forwarded-client-cert"
-_XFCC_NAMES = re.compile(r'(?:^|[;,])\s*((?:subject|uri)=(?:"(?:[^"\\]|\\.)+"|[^;,"]+))', re.I)
+_XFCC_NAMES = re.compile(r'(?:^|[;,])\s*((?:subject|uri|san)=(?:"(?:[^"\\]|\\.)+"|[^;,"]+))', re.I)
 _AUTH_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9-]{0,23}) ")
 
 # A request can have hundreds of long header names, and a record should stay small.
@@ -184,10 +195,10 @@ def _stored_name(name: str) -> str:
 def _counts(name: str, level: Level) -> bool:
     """For a header, or for a cookie as `cookie:NAME`."""
     is_cookie, name = name.startswith("cookie:"), name.removeprefix("cookie:")
-    if name in ("host", "cookie") or _NEVER.search(name) or _ADDRESS_TIME_OR_TRACE.search(name):
+    if name in ("host", "cookie") or (is_cookie and _THIRD_PARTY_COOKIE.search(name)):
         return False
-    if is_cookie and _THIRD_PARTY_COOKIE.search(name):
-        return False
+    if _NEVER.search(name):
+        return bool(_ENDS_WITH_A_CALLER.search(name))
     if _SAYS_WHO_IS_CALLING.search(name):
         return True
     return level is Level.ALL_HEADERS and (is_cookie or not _KNOWN_TO_CHANGE.search(name))
@@ -213,8 +224,9 @@ def _reduce_certificates(values: dict[str, list[str]]) -> None:
 
 @lru_cache(maxsize=256)
 def _subjects_in(value: str) -> list[str]:
-    """Of Envoy's X-Forwarded-Client-Cert, or of a whole certificate as PEM or base64."""
-    if subjects := _XFCC_NAMES.findall(value):
+    """Of Envoy's or Traefik's summary of a certificate, or of a whole one as PEM or base64."""
+    # Traefik percent-encodes all of its summary, so that no `=` is left in it.
+    if subjects := _XFCC_NAMES.findall(value if "=" in value else unquote(value)):
         return subjects
     from cryptography import x509  # It is slow to import, and few requests need it.
 

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import json
 from urllib.parse import quote
 
 import pytest
@@ -37,7 +38,10 @@ def differing(first, retry, key="order-1", its_rule=DEFAULT):
     """x-merchant-key x-user-id x-forwarded-user x-auth-token x-tenant x-account-id x-client-id
     x-consumer-username x-ms-client-principal-id cf-access-jwt-assertion x-amzn-oidc-identity
     x-shopify-shop-domain stripe-account ocp-apim-subscription-key l5d-client-id x-session-id
-    x-auth-request-email x-ssl-client-dn remote-user x-org-id""".split(),  # noqa: SIM905
+    x-auth-request-email x-ssl-client-dn remote-user x-org-id x-shopper-reference x-buyer-id
+    x-payer-id psu-id x-mch-id x-shopname x-client-name x-client-cn x-ssl-fingerprint x-pwd x-ticket
+    x-signature-merchant-id x-signature-account tpp-signature-certificate x-trace-user-id
+    x-idempotency-tenant x-ts-api-key x-mfa-session x-retrieval-key""".split(),  # noqa: SIM905
 )
 def test_a_header_that_says_who_is_calling_counts(name):
     assert differing(TOKEN | {name: "a"}, TOKEN | {name: "b"}) == name
@@ -56,7 +60,11 @@ def test_a_header_that_says_who_is_calling_counts(name):
     x-stripe-client-user-agent x-stripe-client-telemetry postman-token x-csrf-token x-xsrf-token
     x-nonce x-hub-signature-256 x-jws-signature dpop g-recaptcha-response x-fapi-interaction-id
     x-fapi-customer-ip-address x-ms-client-request-id x-correlation-id x-timestamp connection
-    x-idempotency-key x-original-uri""".split(),  # noqa: SIM905
+    x-idempotency-key x-original-uri x-authenticity-token x-form-key x-totp x-mfa-token x-auth-ts
+    x-aws-waf-token x-useragent x-userip x-sent-at x-try-count upstash-retried x-request-deadline
+    x-aws-sqsd-receive-count x-flow-id x-ms-activity-id ms-cv uberctx-a max-forwards x-ssl-cipher
+    x-amzn-tls-version x-ja3-fingerprint x-haproxy-unique-id x-content-sha256 sec-fetch-user
+    """.split(),  # noqa: SIM905
 )
 def test_what_changes_between_honest_retries_never_counts(name):
     assert not differing({name: "1"}, {name: "2"}) and not differing({}, {name: "2"})
@@ -74,6 +82,16 @@ def test_other_headers_and_cookies_count_as_far_as_the_key_and_scope_leave_doubt
     assert not differs(
         "x-user-id", "a", "b", its_rule=rule(key_scheme("header:authorization header:a"))
     )
+
+
+@pytest.mark.parametrize("name", ["_time_session", "_trace_session", "sign_in_token", "ssid"])
+def test_a_session_cookie_counts_whatever_else_its_name_holds(name):
+    def cookies(session, other):
+        others = f"aws-waf-token={other}; heroku-session-affinity={other}; form_key={other}"
+        return TOKEN | {"cookie": f"{name}={session}; {others}"}
+
+    assert differing(cookies("a", 1), cookies("b", 1)) == f"cookie:{name}"
+    assert not differing(cookies("a", 1), cookies("a", 2))
 
 
 def test_the_host_name_counts_under_any_scope_but_none():
@@ -106,6 +124,8 @@ def test_a_renewed_certificate_is_the_same_caller():
             {"ssl-client-cert": quote(made.public_bytes(Encoding.PEM))},
             {"client-cert": f":{der}:"},
             {"x-ssl-client-dn": name, "x-ssl-client-sha1": der[-20:]},
+            {"x-client-cn": name, "x-client-fingerprint": der[-20:]},
+            {"x-forwarded-tls-client-cert-info": quote(f'Subject="CN={name}";NA="{der[-9:]}"')},
         ]
 
     for first, renewed, other in zip(forms("ann"), forms("ann"), forms("bob"), strict=True):
@@ -118,6 +138,17 @@ def test_a_record_stays_small_and_keeps_no_secret_however_many_headers_there_are
     assert len(identity(DEFAULT, "k", **many).describe_caller()) < 2500
     assert differing(many, many | {f"x-99-{'n' * 500}": "2"}) == "other-headers"
     assert identity(DEFAULT, UUID, authorization="sk_live_1").describe_caller() == "Bearer"
+
+
+def test_a_padded_jwt_names_its_account_and_a_whole_cookie_header_does_not():
+    def account(header, template, **claims):
+        payload = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode()
+        sent = sources("k", **{header: template.format(f"e30=.{payload}.cw==")})
+        return request_digest(FoundKey(key_scheme(f"header:{header}"), "m", Key("k"), sent), b"f")
+
+    ann = account("x-jwt", "{}", sub="ann", exp=1)
+    assert account("x-jwt", "{}", sub="ann", exp=22) == ann != account("x-jwt", "{}", sub="bob")
+    assert account("cookie", "t={}", sub="ann") == account("cookie", "t={}; a=1", sub="ann")
 
 
 def test_the_stored_digests():
