@@ -6,8 +6,8 @@ status lists.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from proxy.bodies.forms import Unreadable
@@ -70,9 +70,8 @@ def classify(rule: Rule, response: Response, max_bytes: int, *, is_whole: bool =
 
 def reads_body(rule: Rule, status: int) -> bool:
     """Whether `classify` may decode or parse the body, which is slow if that is large."""
-    if rule.outcomes and any(each.reads_body for each in rule.outcomes):
-        return True
-    return _may_have_known_body(rule, status)
+    has_body_outcome = bool(rule.outcomes) and any(each.reads_body for each in rule.outcomes)
+    return has_body_outcome or _may_have_known_body(rule, status)
 
 
 def _may_have_known_body(rule: Rule, status: int) -> bool:
@@ -83,20 +82,17 @@ def _may_have_known_body(rule: Rule, status: int) -> bool:
 
 
 def _by_known_body(rule: Rule, content: Content) -> Event | None:
-    if not _may_have_known_body(rule, content.response.status):
+    response = content.response
+    if not _may_have_known_body(rule, response.status):
         return None
-    if content.response.status == 503:
-        with suppress(Unreadable):
+    try:
+        if response.status == 503:
             return Event.NO_EFFECT if content.plain in _NO_HANDLER_RAN else None
-    else:
-        try:
-            return Event.SUCCEED if _reports_work(content) else None
-        except Unreadable:
-            # It could be a large batch that was partly paid, so it must not free the key.
-            if _looks_like_json(content.response):
-                is_freed = _by_status(rule, content.response) is Event.NO_EFFECT
-                return Event.LOSE_TRACK if is_freed else None
-    return None
+        return Event.SUCCEED if _reports_work(content) else None
+    except Unreadable:
+        # A 4xx could be a large batch that was partly paid, so it must not free the key.
+        is_freed = response.status != 503 and _by_status(rule, response) is Event.NO_EFFECT
+        return Event.LOSE_TRACK if is_freed and _looks_like_json(response) else None
 
 
 def _by_status(rule: Rule, response: Response) -> Event:
@@ -132,14 +128,17 @@ def _reports_work(content: Content) -> bool:
     if content.document is None:
         raise Unreadable("it is not JSON")
     [document] = content.document
-    at_top, found = set(_meanings_in(document)), set(_meanings_in(document))
-    for member in document.values() if isinstance(document, dict) else [document]:
-        items = member if isinstance(member, list) else [member]
-        found.update(meaning for item in items for meaning in _meanings_in(item))
+    members = list(document.values()) if isinstance(document, dict) else []
+    # A batch's list may be the document, a member, or inside an envelope such as `data`.
+    enveloped = [each for member in members if isinstance(member, dict) for each in member.values()]
+    lists = [each for each in (document, *members, *enveloped) if isinstance(each, list)]
+    at_top, found = _meanings_in([document]), _meanings_in(chain([document], members, *lists))
     # A declined payment often comes with its order, which is still pending.
     return "done" in found or ("pending" in found and "failed" not in at_top)
 
 
-def _meanings_in(value: Any) -> Iterator[Meaning | None]:
-    if isinstance(value, dict):
-        yield from (meaning_of_word(value[n]) for n in value if n.lower() in STATUS_MEMBERS)
+def _meanings_in(values: Iterable[Any]) -> set[Meaning | None]:
+    objects = (each for each in values if isinstance(each, dict))
+    return {
+        meaning_of_word(o[name]) for o in objects for name in o if name.lower() in STATUS_MEMBERS
+    }

@@ -1,0 +1,11 @@
+"""Where a 4xx may report work. The other cases are in tests/gateway/test_backends.py."""
+
+import pytest
+
+from tests.gateway.test_backends import FREE, STORE, meaning
+
+
+@pytest.mark.parametrize(("word", "expected"), [("succeeded", STORE), ("declined", FREE)])
+def test_a_partly_paid_batch_may_stand_in_an_envelope(word, expected):
+    results = [{"status": "failed"}, {"status": word}]
+    assert meaning(400, {"data": {"count": 2, "results": results}}) is expected
