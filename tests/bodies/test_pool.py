@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import math
 import os
 import signal
 import time
@@ -44,6 +45,12 @@ def pool():
 
 
 @pytest.fixture
+def all_is_brief(monkeypatch):
+    """For jobs that must run on the loop, however coarse the machine's clock of processor time."""
+    monkeypatch.setattr("proxy.bodies.pool._BRIEF_S", math.inf)
+
+
+@pytest.fixture
 def inspector(pool):
     return BodyInspector(None, pool, MB)  # these tests read no record
 
@@ -79,7 +86,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-async def test_brief_work_stays_on_the_loop_and_lets_it_turn(pool):
+async def test_brief_work_stays_on_the_loop_and_lets_it_turn(pool, all_is_brief):
     def take_a_whole_turn():
         events.append("job")
         time.sleep(0.006)
@@ -106,7 +113,7 @@ async def test_bodies_that_arrive_in_one_turn_share_the_room_for_that_turn(pool)
     assert pool.expect(100 * KB, NOISY)
 
 
-async def test_tenants_take_turns_in_a_lane(pool):
+async def test_tenants_take_turns_in_a_lane(pool, all_is_brief):
     order = []
     senders = [NOISY] * 30 + [QUIET]
     await asyncio.gather(*(pool.run(40 * KB, each, order.append, each) for each in senders))

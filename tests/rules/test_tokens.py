@@ -27,7 +27,8 @@ SECRET = "s" * 32
 class Issuer:
     def __init__(self, backend, fetch):
         self.backend, self.ahead_s = backend, 0
-        self.verifier = Verifier(fetch, lambda: time.time() + self.ahead_s)
+        self.now = int(time.time())  # It stands still, so that no pause ends on a slow machine.
+        self.verifier = Verifier(fetch, lambda: self.now + self.ahead_s)
         self.check = Jwt(jwks_url=f"{backend.url}/keys")
         self.publish("one")
 
@@ -89,7 +90,7 @@ async def test_tokens_as_issuers_make_them_and_clients_send_them(issuer):
 
 
 async def test_bad_tokens_are_invalid(issuer):
-    now, good = time.time(), token()
+    now, good = issuer.now, token()
     public = (
         KEYS["one"][1].public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
     )
@@ -122,7 +123,7 @@ async def test_bad_tokens_are_invalid(issuer):
 
 async def test_a_cached_token_ends_with_its_time_or_its_key(issuer, monkeypatch):
     monkeypatch.setattr(tokens, "REFRESH_S", 0.01)
-    brief, long = token(exp=time.time() + 600), token()
+    brief, long = token(exp=issuer.now + 600), token()
     assert await issuer.who(brief) == await issuer.who(long) == "shop-a"
     issuer.ahead_s = 601
     assert (await issuer.who(brief), await issuer.who(long)) == (INVALID, "shop-a")
