@@ -114,16 +114,14 @@ def _as_fields(found: Mapping[str, Sequence[str | Member]]) -> tuple[Fields, Fie
 
 
 def _bounded(values: list[str]) -> list[str]:
-    """Cuts a huge value short and adds its digest, so it stays distinct but is cheap to handle."""
     if len(values) > MAX_REPEATS:
         raise Unreadable(f"a field is repeated more than {MAX_REPEATS} times")
-    return [
-        value
-        if len(value) <= _LONG_VALUE_CHARACTERS
-        else value[:_LONG_VALUE_CHARACTERS]
-        + sha256(value.encode(errors="surrogatepass")).hexdigest()
-        for value in values
-    ]
+    return [value if len(value) <= _LONG_VALUE_CHARACTERS else _cut(value) for value in values]
+
+
+def _cut(value: str) -> str:
+    """The start of a huge value and its digest, so it stays distinct but is cheap to handle."""
+    return value[:_LONG_VALUE_CHARACTERS] + sha256(value.encode(errors="surrogatepass")).hexdigest()
 
 
 def _inflated(body: Body) -> Body:
@@ -222,18 +220,13 @@ def _read_form(content: bytes, ignore: tuple[str, ...], wanted: tuple[str, ...])
 
 def _read_multipart(body: Body, ignore: tuple[str, ...], wanted: tuple[str, ...]) -> _Read:
     parts = parse_multipart(body.content_type, body.content)
-    fields = {}
+    fields, ignored = {}, _form_names(*ignore)
     for path in wanted:
         names = _form_names(path)
-        fields[path] = [
-            p.content.decode(errors="surrogateescape") for p in parts if p.name in names
-        ]
-    ignored = _form_names(*ignore)
-    digests = [
-        sha256(part.head).digest() + sha256(part.content).digest()
-        for part in parts
-        if part.name not in ignored
-    ]
+        contents = (part.content for part in parts if part.name in names)
+        fields[path] = [each.decode(errors="surrogateescape") for each in contents]
+    compared = (part for part in parts if part.name not in ignored)
+    digests = [sha256(part.head).digest() + sha256(part.content).digest() for part in compared]
     return (b"multipart:", *digests), fields
 
 

@@ -68,17 +68,12 @@ def canonical_form(pieces: Iterable[list[Pair]]) -> Iterator[bytes]:
     for pairs in pieces:
         by_name: defaultdict[str, list[str]] = defaultdict(list)
         for name, value in pairs:
-            by_name[name].append(
-                f"{len(name)}:{name}-"
-                if value is None
-                else f"{len(name)}:{name}{len(value)}:{value}"
-            )
-        sorter.add(
-            [
-                (name, "".join(texts).encode(errors="surrogatepass"))
-                for name, texts in by_name.items()
-            ]
-        )
+            if value is None:
+                by_name[name].append(f"{len(name)}:{name}-")
+            else:
+                by_name[name].append(f"{len(name)}:{name}{len(value)}:{value}")
+        texts = by_name.items()
+        sorter.add([(name, "".join(each).encode(errors="surrogatepass")) for name, each in texts])
     return map(itemgetter(1), sorter)
 
 

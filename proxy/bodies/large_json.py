@@ -202,20 +202,15 @@ def _written(scalar: Any) -> list[bytes]:
 
 def _below(name: str, paths: Paths) -> Paths:
     """The paths as the child of this name sees them."""
-    return Paths(
-        *({path: names[1:] for path, names in each.items() if names[0] == name} for each in paths)
-    )
+    below = ({path: way[1:] for path, way in each.items() if way[0] == name} for each in paths)
+    return Paths(*below)
 
 
 def _counted_from(index: int, paths: Paths) -> Paths:
     """The paths as they apply to the items of a list from this one on."""
-    return Paths(
-        *(
-            {
-                path: [str(int(names[0]) - index), *names[1:]]
-                for path, names in each.items()
-                if names and names[0].isdecimal()
-            }
-            for each in paths
-        )
-    )
+    counted = Paths({}, {})
+    for given, shifted in zip(paths, counted, strict=True):
+        for path, names in given.items():
+            if names and names[0].isdecimal():
+                shifted[path] = [str(int(names[0]) - index), *names[1:]]
+    return counted

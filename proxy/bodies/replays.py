@@ -98,8 +98,7 @@ def adapted(
 
 def decoded(response: Response, max_bytes: int) -> bytes | None:
     """The body without its encoding. None if that is unknown or broken, or the body too large."""
-    coding = coding_of(response)
-    if not coding:
+    if not (coding := coding_of(response)):
         return response.body
     try:
         return compression.inflate(response.body, coding, max_bytes)

@@ -95,12 +95,9 @@ class KeyScheme:
     def spelled_out(self) -> dict[str, str]:
         """Each field as a file would have it."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {
-            name: value
-            if isinstance(value, str)
-            else f"[{', '.join(map(str, sorted(set(value))))}]"
-            for name, value in values.items()
-        }
+        for name in _SELECTOR_FIELDS:
+            values[name] = f"[{', '.join(map(str, sorted(set(values[name]))))}]"
+        return values
 
     @classmethod
     def from_stored(cls, stored: str) -> Self:
@@ -119,9 +116,7 @@ class KeyScheme:
         """The name and place of each `path:` selector in a stored scheme."""
         members = json.loads(stored)
         texts = (each for name in _SELECTOR_FIELDS for each in members[name])
-        places = (
-            each.removeprefix("path:").partition("@") for each in texts if each[:5] == "path:"
-        )
+        places = (each[len("path:") :].partition("@") for each in texts if each.startswith("path:"))
         return [(name, place) for name, _, place in places if name != WHOLE_PATH.name]
 
     def stored(self, pattern: PathPattern) -> str:
@@ -129,23 +124,15 @@ class KeyScheme:
 
         That is why `key_spelling` and `unique_keys`, which came later, stand inside `scope`.
         """
-
-        def listed(selectors: tuple[Selector, ...]) -> list[str]:
-            return sorted(spelled(each, pattern) for each in set(selectors))
-
-        scope = listed(self.scope)
+        members = {
+            name: sorted(spelled(each, pattern) for each in set(getattr(self, name)))
+            for name in _SELECTOR_FIELDS
+        }
         if self.key_spelling != "exact":
-            scope.append(f"key_spelling={self.key_spelling}")
+            members["scope"].append(f"key_spelling={self.key_spelling}")
         if self.unique_keys != "never":
-            scope.append(f"unique_keys={self.unique_keys}")
-        return json.dumps(
-            {
-                "key": listed(self.key),
-                "scope": scope,
-                "namespace": listed(self.namespace),
-                "format": self.format,
-            }
-        )
+            members["scope"].append(f"unique_keys={self.unique_keys}")
+        return json.dumps({**members, "format": self.format})
 
 
 def mark_of(stored: str) -> str:

@@ -21,6 +21,7 @@ from proxy.fields.scalars import (
     parsed,
 )
 from proxy.messages import FRAMING
+from proxy.rules.keys import USUAL_CREDENTIALS
 from proxy.rules.paths import PathPattern
 from proxy.rules.problems import ERROR_PLACEHOLDERS, PROBLEMS
 from proxy.rules.selectors import SOURCES, VOUCHED, WHOLE_PATH, WHOLE_QUERY, Selector
@@ -35,14 +36,8 @@ SERVER_ERRORS = "server_errors"
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS")
 _RARE_METHODS = {"COPY", "LINK", "LOCK", "MERGE", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "PURGE"}
 _RARE_METHODS |= {"QUERY", "REPORT", "SEARCH", "TRACE", "UNLINK", "UNLOCK"}
-_CREDENTIALS = (
-    "authorization",
-    "proxy-authorization",
-    "cookie",
-    "set-cookie",
-    "x-api-key",
-    "api-key",
-)
+_CREDENTIALS = {each.name for each in USUAL_CREDENTIALS}
+_CREDENTIALS |= {"proxy-authorization", "cookie", "set-cookie"}
 
 
 class StatusSet(frozenset[int]):
