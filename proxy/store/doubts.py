@@ -39,8 +39,8 @@ _WALK_ROWS = 10_000  # Arbitrary. A page of this size is read well within a stat
 
 
 @dataclass(slots=True)
-class ProbedRecord:
-    """The fields of a record from which a probe builds its request."""
+class RecordValues:
+    """What a record keeps of its request, by which a probe or a report can find its payment."""
 
     id: bytes
     attempt: str
@@ -49,10 +49,14 @@ class ProbedRecord:
     method: str
     path: str
     remembered: dict[str, str] | None  # None if they cannot be decrypted
-    origin: str | None  # as stored; None in a record of release 1
 
     def placeholders(self) -> dict[str, str]:
         return {**(self.remembered or {}), "key": self.key, "attempt": self.attempt}
+
+
+@dataclass(slots=True)
+class ProbedRecord(RecordValues):
+    origin: str | None  # as stored; None in a record of release 1
 
 
 @dataclass(slots=True)
@@ -117,7 +121,7 @@ class Doubts:
         if not is_ours:
             return Scan(_STANDBY_S, rows_read)
         rows_read = await scan()
-        pause_s = await self._finish_scan(name, rows_read, every_s)
+        pause_s = await self._finish_scan(name, rows_read, every_s, oldest_s=0)
         return Scan(pause_s + _TIMER_MARGIN_S, rows_read)
 
     async def find_due(
@@ -203,12 +207,7 @@ class Doubts:
         return (await self._database.fetch(*statement, timeout_s=timeout_s))[0]
 
     async def _finish_scan(
-        self,
-        name: str,
-        rows: int,
-        every_s: float,
-        oldest_s: float = 0,
-        timeout_s: float | None = None,
+        self, name: str, rows: int, every_s: float, oldest_s: float, timeout_s: float | None = None
     ) -> float:
         pause_s = min(max(every_s, rows / _ROWS_PER_S), _MAX_PAUSE_S)
         statement = SQL["finish_scan"](

@@ -24,6 +24,7 @@ from proxy.core.transitions import DOUBTFUL, State
 from proxy.store import statements
 from proxy.store.citus import Nodes
 from proxy.store.database import Row
+from proxy.store.doubts import RecordValues
 from proxy.store.vault import Vault
 
 SQL = statements.load("listings")
@@ -62,19 +63,12 @@ class AuditPosition(NamedTuple):
 
 
 @dataclass(slots=True)
-class RecordDetails:
+class RecordDetails(RecordValues):
     """A record without its stored response."""
 
-    id: bytes
-    attempt: str
-    attempts: int
     state: State
-    key: str
     route: str
-    method: str
-    path: str
     policy: RecordPolicy | None  # None if the stored text cannot be parsed
-    remembered: dict[str, str] | None  # None if their encryption key is missing
     status: int | None
     has_answer: bool
     claimed_at: datetime
@@ -93,9 +87,6 @@ class RecordDetails:
 
     def __post_init__(self) -> None:
         self.state = State(self.state)
-
-    def placeholders(self) -> dict[str, str]:
-        return {**(self.remembered or {}), "key": self.key, "attempt": self.attempt}
 
     @property
     def cause(self) -> str:
