@@ -114,7 +114,7 @@ class Probe(Section):
     outcomes: Many[ProbeOutcome] = setting(
         [],
         "Conditions that say what each item means. If you set any, an item that matches none "
-        "leaves the record in doubt.",
+        "leaves the record in doubt. A probe for a capture, refund or cancellation needs them.",
     )
     status: Annotated[int, integer(200, 599, "status")] = setting(
         200, "The status to store with a payment that was found."

@@ -7,14 +7,17 @@ a doubt open, but a wrong one can settle it wrongly. So each must mean the same 
 import re
 from typing import Literal
 
-Meaning = Literal["done", "pending", "failed"]
+Meaning = Literal["done", "pending", "failed", "unpaid"]
 
 STATUS_MEMBERS = ("status", "state")
 
 # Beside the plain words, these are the statuses of Stripe, Adyen, PayPal, Square, Braintree,
-# Mollie, Checkout.com and Open Banking. Some are left out on purpose. `refunded` and `voided` are a
-# success for one operation and the undoing of another. `open`, `created`, `accepted` and
-# `requires_payment_method` may describe something that nobody has tried to pay yet.
+# Mollie, Checkout.com and Open Banking. Some are left out on purpose. `refunded` is a success for
+# one operation and the undoing of another. `open`, `created` and `accepted` may describe something
+# that nobody has tried to pay yet.
+#
+# An "unpaid" word says that the money is not there, but not whether the operation failed or is
+# under way. So it keeps a doubt from being completed, and decides nothing else.
 _WORDS: dict[Meaning, str] = {
     "done": """
         succeeded success successful completed complete paid captured settled approved
@@ -35,15 +38,21 @@ _WORDS: dict[Meaning, str] = {
         gateway_rejected processor_declined settlement_declined settlement_failed
         authorization_expired rjct
     """,
+    "unpaid": """
+        unpaid not_paid unsuccessful incomplete uncaptured blocked abandoned aborted timeout
+        timed_out void voided reversed requires_payment_method requires_confirmation
+    """,
 }
 _SEPARATORS = re.compile(r"[\s_-]+")
-_MEANINGS = {
-    _SEPARATORS.sub("", word): meaning
-    for meaning, words in _WORDS.items()
-    for word in words.split()
-}
+
+
+def plain_word(text: str) -> str:
+    """`merchantReference` and `Merchant_Reference` are the same word."""
+    return _SEPARATORS.sub("", text).lower()
+
+
+_MEANINGS = {plain_word(w): meaning for meaning, words in _WORDS.items() for w in words.split()}
 
 
 def meaning_of_word(word: object) -> Meaning | None:
-    """Letter case and the separators between words do not count."""
-    return _MEANINGS.get(_SEPARATORS.sub("", word).lower()) if isinstance(word, str) else None
+    return _MEANINGS.get(plain_word(word)) if isinstance(word, str) else None

@@ -102,6 +102,25 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
 @pytest.mark.parametrize(
     ("item", "verdict"),
     [
+        ({"payment": {"id": 1, "status": "FAILED"}}, "unclear"),
+        ({"object": "list", "data": [{"id": 1, "status": "processing"}]}, "unclear"),
+        ({"status": "success", "data": {"id": 1, "status": "failed"}}, "unclear"),
+        ({"id": 1, "attributes": {"state": "declined"}}, "unclear"),
+        ({"pspReference": "X", "resultCode": "Refused"}, "unclear"),
+        ({"id": 1, "status": "complete", "payment_status": "unpaid"}, "unclear"),
+        ({"payment": {"id": 1, "status": "COMPLETED"}}, "found"),
+        ({"data": [{"status": "failed"}, {"status": "paid"}]}, "found"),
+        ({"amount": 1, "address": {"state": "CA"}}, "found"),
+        ({"id": 1, "shipment": {"status": "pending"}, "refund_status": "failed"}, "found"),
+    ],
+)
+def test_a_failure_is_not_paid_in_a_wrapper_or_under_another_name(item, verdict):
+    assert verdict_of(item) == verdict
+
+
+@pytest.mark.parametrize(
+    ("item", "verdict"),
+    [
         (b'{"reference": "2024.10"}', "found"),
         (b'{"reference": 2024.10}', "found"),
         (b'{"id": "theirs", "customer": {"reference": "C-1"}}', "found"),
@@ -116,6 +135,12 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
 def test_a_near_match_is_no_match(item, verdict):
     asked = [Asked((("reference",), ("meta", "order_no"), ("id",)), ("2024.10",))]
     assert verdict_of(item, asked) == verdict
+
+
+def test_a_near_match_is_seen_within_a_list_of_the_item():
+    asked = [Asked((("purchase_units", "0", "invoice_id"),), ("A-1",))]
+    items = ({"id": 1, "purchase_units": [{"invoice_id": each}]} for each in ("A-1", "A-17"))
+    assert [verdict_of(each, asked) for each in items] == ["found", "unclear"]
 
 
 def test_another_orders_payment_is_not_stored_from_a_list_or_a_wrapper():
@@ -143,7 +168,16 @@ def test_not_found_needs_the_whole_answer():
     assert verdict([], link=b'</next>; rel="prev"') == "absent"
     assert verdict(["paid", "void"], has_more=True) == "found"
     assert verdict(["void", "paid"]) == verdict(["declined", "paid"]) == "unclear"
-    for more in ({"has_more": True}, {"next": "/2"}, {"paging": {"nextCursor": "c"}}):
+    assert verdict([], links=[{"rel": "self", "href": "/next"}], cursor="") == "absent"
+    for more in (
+        {"has_more": True},
+        {"next": "/2"},
+        {"paging": {"nextCursor": "c"}},
+        {"links": [{"rel": "self", "href": "/1"}, {"rel": "next", "href": "/2"}]},
+        {"cursor": "c"},
+        {"@odata.nextLink": "/2"},
+        {"meta": {"has_more_pages": True}},
+    ):
         assert verdict([], **more) == verdict(["declined"], **more) == "unclear"
     for link in (b'</1>; rel="prev", </2>; rel="next"', b"</2>;rel=next", b'</2>; rel="last next"'):
         assert verdict([], link=link) == "unclear"

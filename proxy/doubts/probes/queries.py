@@ -6,13 +6,13 @@ refuses to build one, and notes a caveat when the request is sound but "not foun
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import parse_qsl, quote
 
 from proxy.core import digests
-from proxy.doubts.probes.readings import MAX_RESPONSE_BYTES, Asked
+from proxy.doubts.probes.readings import MAX_RESPONSE_BYTES, Asked, scalars
 from proxy.engine.request import GuardedRequest
 from proxy.messages import Headers, OutboundRequest, joined
 from proxy.rules.probe import Probe
@@ -160,7 +160,8 @@ def build_request(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> Ou
 
 def asked_by(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> list[Asked]:
     """Where an item would repeat each value: under its name in the payment, or in the probe."""
-    sent = [*parse_qsl(probe.path.partition("?")[2]), *_texts_in(probe.body)]
+    sent = parse_qsl(probe.path.partition("?")[2])
+    sent += [(path[-1], text) for path, text in scalars(probe.body) if path]
     asked = []
     for name, value in values.items():
         places = [(field, text) for field, text in sent if name in names_in(text)]
@@ -170,15 +171,6 @@ def asked_by(probe: Probe, lookup: Lookup, values: Mapping[str, str]) -> list[As
         filled = (fill(text, values) for _, text in places)
         asked.append(Asked(tuple(filter(None, paths)), (value, *spellings, *filled)))
     return asked
-
-
-def _texts_in(body: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in a JSON value, with the name of the member that holds it."""
-    if isinstance(body, str):
-        yield name, body
-    elif isinstance(body, dict | list):
-        for inner, each in body.items() if isinstance(body, dict) else ((name, b) for b in body):
-            yield from _texts_in(each, inner)
 
 
 def query(sql: str, values: Mapping[str, str]) -> tuple[str, list[str]]:

@@ -16,7 +16,7 @@ from proxy.messages import Headers, Response, joined
 from proxy.rules.keys import UUID
 from proxy.rules.outcomes import meaning_of
 from proxy.rules.probe import Probe
-from proxy.rules.status_words import STATUS_MEMBERS, meaning_of_word
+from proxy.rules.status_words import STATUS_MEMBERS, meaning_of_word, plain_word
 
 MAX_RESPONSE_BYTES = 1024 * 1024  # Arbitrary, and far more than a search for one payment returns.
 
@@ -27,9 +27,13 @@ Verdict = Literal["found", "unclear", "failed", "absent"]  # the strongest first
 Reply = Response | list[str | None]
 
 _LINK_TO_NEXT = re.compile(rb""";\s*rel\s*=\s*(["'][^"']*?\b)?next\b""", re.IGNORECASE)
-_SEPARATORS = re.compile(r"[\s_-]")
 _ERROR_MEMBERS = ("error", "errors")
-_NEXT_PAGE = re.compile(r"hasmore|hasnext(page)?|next(page)?(cursor|token|url|uri|link)?")
+_OTHER_STATUS = re.compile(r"(payment|transaction)?(status|state)|result(code)?|outcome")
+_ENVELOPES = frozenset({"data", "attributes"})
+# Square's `cursor` is there only if another page follows.
+_NEXT_PAGE = re.compile(
+    r"has(more|next).*|cursor|(@odata\.)?next(page)?(cursor|token|offset|url|uri|link)?"
+)
 
 
 class Asked(NamedTuple):
@@ -140,13 +144,9 @@ def _read_item(
     probe: Probe, text: str, asked: Sequence[Asked], headers: Headers, is_listed: bool = False
 ) -> Finding:
     item = _parse(text)
-    # A list that is picked whole is stored whole, if one of its members looks paid.
-    parts: list[Any] = item if isinstance(item, list) and item else [item]
-    operation = text if is_listed or parts is item or _shows_operation(item) else None
-    objection = _why_another(item, asked)
-    if not (objection or probe.outcomes) and all(map(_why_not_paid, parts)):
-        objection = _why_not_paid(parts[0])
-    if objection:
+    is_listed = is_listed or (isinstance(item, list) and bool(item))
+    operation = text if is_listed or _shows_operation(item) else None
+    if objection := _why_another(item, asked) or (not probe.outcomes and _why_not_paid(item)):
         return Finding("unclear", f"the backend has {objection}", None, operation)
 
     status = probe.status
@@ -181,13 +181,16 @@ def _why_another(item: Any, asked: Sequence[Asked]) -> str | None:
     is_wrapper = not _shows_operation(item)
     for paths, spellings in asked:
         # An `id` is usually the backend's own, whatever the request meant by that name.
-        paths = tuple(path for path in paths if _plain(path[-1]) != "id")
+        paths = tuple(path for path in paths if plain_word(path[-1]) != "id")
         if present := [path for path in paths if _at(item, path) or _at(item, path[-1:])]:
             is_wrapper = False
-            names, wanted = {_plain(path[-1]) for path in paths}, set(map(_comparable, spellings))
+            names, wanted = (
+                {plain_word(path[-1]) for path in paths},
+                set(map(_comparable, spellings)),
+            )
             if not any(
                 _comparable(value) in wanted and not names.isdisjoint(within)
-                for within, value in _scalars(item)
+                for within, value in scalars(item)
             ):
                 return f"an item whose {present[0][-1]} is not the one that was asked for"
     parts = (item.values() if isinstance(item, dict) else item) if is_wrapper else ()
@@ -198,14 +201,31 @@ def _why_not_paid(item: Any) -> str | None:
     """For a probe with no `outcomes`."""
     if _is_empty(item):
         return "an empty item"
+    if isinstance(item, list):  # It is stored whole, if one of its members looks paid.
+        return _why_not_paid(item[0]) if all(map(_why_not_paid, item)) else None
     if not all(_is_empty(each) for name in _ERROR_MEMBERS for each in _at(item, [name])):
         return "an item with an error"
     words = _status_words(item)
     if isinstance(item, str) and meaning_of_word(item):
         words = [item]
-    if any(meaning_of_word(each) != "done" for each in words):
+    others = _other_meanings(item)
+    if any(meaning_of_word(each) != "done" for each in words) or (others and "done" not in others):
         return "an item whose status is no known word for paid. Say what it means with outcomes"
     return None
+
+
+def _other_meanings(item: Any) -> set[str]:
+    """What an item says under another name, such as `resultCode`, or in a payment that it wraps.
+
+    Only known words count here, since a nested `state` may as well be part of an address.
+    """
+    is_wrapper = not _shows_operation(item)
+    return {
+        meaning
+        for path, value in scalars(item)
+        if path and _OTHER_STATUS.fullmatch(path[-1]) and path[0] not in STATUS_MEMBERS
+        if (is_wrapper or _ENVELOPES.issuperset(path[:-1])) and (meaning := meaning_of_word(value))
+    }
 
 
 def _shows_operation(item: Any) -> bool:
@@ -219,16 +239,16 @@ def _status_words(item: Any) -> list[Any]:
 
 
 def _has_next_page(document: Any) -> bool:
-    """Looks in nested objects too, such as `links` and `paging`, but not in a list's items."""
+    """Looks in nested objects too, such as `links` and `paging`, but not in a list's items.
+
+    The exception is a list of links, such as PayPal's, with one whose `rel` is `next`.
+    """
+    if isinstance(document, list):
+        return any("next" in _at(each, ["rel"]) for each in document)
     return isinstance(document, dict) and any(
-        not _is_empty(value) if _NEXT_PAGE.fullmatch(_plain(name)) else _has_next_page(value)
-        for name, value in document.items()
+        not _is_empty(part) if _NEXT_PAGE.fullmatch(plain_word(name)) else _has_next_page(part)
+        for name, part in document.items()
     )
-
-
-def _plain(name: str) -> str:
-    """`merchantReference` and `merchant_reference` are the same name."""
-    return _SEPARATORS.sub("", name).lower()
 
 
 def _comparable(value: Any) -> str:
@@ -240,22 +260,25 @@ def _at(value: Any, path: Sequence[str]) -> list[Any]:
     """The members at a path. There can be several, since names are compared loosely."""
     if not path:
         return [value]
-    members, first = value.items() if isinstance(value, dict) else (), _plain(path[0])
-    return [each for name, part in members if _plain(name) == first for each in _at(part, path[1:])]
+    if isinstance(value, list) and path[0].isdecimal() and path[1:]:  # in any of its items
+        return [each for part in value for each in _at(part, path[1:])]
+    members = value.items() if isinstance(value, dict) else ()
+    named = (part for name, part in members if plain_word(name) == plain_word(path[0]))
+    return [each for part in named for each in _at(part, path[1:])]
 
 
-def _scalars(value: Any, within: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def scalars(value: Any, within: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each value at any depth, with the names of the members that hold it."""
     if isinstance(value, dict):
         for name, member in value.items():
-            yield from _scalars(member, (*within, _plain(name)))
+            yield from scalars(member, (*within, plain_word(name)))
     elif isinstance(value, list):
         for each in value:
-            yield from _scalars(each, within)
+            yield from scalars(each, within)
     else:
         yield within, value
 
 
 def _is_empty(value: Any) -> bool:
     """`{"results": [], "count": 0}` holds no more than `{}` does."""
-    return all(each in (None, False, "", "0") for _, each in _scalars(value))
+    return all(each in (None, False, "", "0") for _, each in scalars(value))
