@@ -59,6 +59,7 @@ def plan(text, *records, **span):
         "RH,2026/03/01,X\nFH,01\nSH,2026/03/01,ACCOUNT\nCH,Reference,Type,Id\nSB,A-1,Settled,p1\n"
         "SF,EUR,80,0,0,1\nSC,1\nSH,2026/03/01,OTHER\nCH,Reference,Type,Id\nSB,A-2,Refused,p2\n"
         "SF,EUR,0,1\nSC,1\nRF,2\nRC,2\nFF,2",
+        CLEAN + "SF,EUR,80,0,0,1\nSC,1\nTotal,2,80.00,EUR\n",
         CLEAN.lower(),
         CLEAN.replace("\n", ",,\n"),
         "," + CLEAN.replace("\n", "\n,"),
@@ -110,10 +111,24 @@ def test_a_report_gives_the_same_plan_however_it_was_saved(text):
         ("A-31", "A-3"),
         ("A-3", "A-3;Settled;p\n"),
         ("A-3", "A-3,Settled,p\na-3,Settled,q\n"),
+        ("ação-1", "ACAO-1,Settled,p\n"),
+        ("ação-1", "B,Settled,WC-a??o-1\n"),
+        ("Straße-1", "B,Settled,for\xa0Straße-1".encode().decode("cp1252") + "\n"),
+        ("48213", "B,Settled,订单48213\n"),
+        ("48213", "B,Settled,48213:01\n"),
+        ("2024.10", "B,Settled,2024.10\n"),
+        ("INV-2026-03-0042", "B,Settled,WC-INV-2026-03-0042\n"),
+        ("Invoice 481 of March", "Invoice 481 ,Settled,p\n"),
     ],
 )
 def test_a_bent_or_unclear_row_neither_frees_nor_completes(order, rows):
     assert plan(CLEAN + rows, "A-1", order) == ["complete", "leave"]
+
+
+def test_a_section_above_the_header_is_searched_like_any_other():
+    section = "Reference,Type\nWC-48213,Settled\nSO-2026-000481-in,Settled\n\n"
+    orders = ("A-1", "48213", "SO-2026-000481-invoice", "B")
+    assert plan(section + CLEAN, *orders) == ["complete", "leave", "leave", "release"]
 
 
 def test_a_report_that_may_be_cut_or_has_no_values_frees_nothing():
@@ -175,6 +190,7 @@ def test_a_marked_cell_keeps_its_leading_zeros():
 
 def test_dates_amounts_and_short_starts_are_no_mention():
     rows = "SO-2026-000,Settled,2026-03-12T10:15:00+01:00\nB,Settled,15.50\nWC-482130,Settled,p\n"
+    rows += "C,Settled,2026/03/12 10:15:00 -0800\nD,Settled,3/12/26 10:15 AM\n"
     orders = ("12", "15", "48213", "SO-2026-000481")
     assert plan(CLEAN + rows, "A-1", *orders)[1:] == ["release"] * 4
 
@@ -194,6 +210,24 @@ def test_a_row_that_failed_completes_only_if_where_names_its_column():
 
     assert actions({}) == ["complete", "leave", "leave"]
     assert actions({"status": ["Payment Received", "Pending"]}) == ["complete", "leave", "complete"]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "action"),
+    [
+        *(("Status", each, "leave") for each in ("Incomplete", "Blocked", "Unpaid", "Voided")),
+        *(("Status", each, "leave") for each in ("requires_payment_method", "Not Authorised")),
+        ("Record Type", "SettledReversed", "leave"),
+        ("Gateway Response", "Declined by issuer", "leave"),
+        ("Note", "Unsuccessful", "leave"),
+        *(("Status", each, "complete") for each in ("SentForSettle", "Refunded", "available")),
+        ("Type", "Card Not Present", "complete"),
+    ],
+)
+def test_a_row_that_says_the_money_did_not_arrive_completes_nothing(column, cell, action):
+    report = Report(io.StringIO(f"Reference,{column}\nA,{cell}\n"), ["Reference"])
+    [item] = Plan([doubt("A")], report, MatchOptions("order", "Reference", {})).items
+    assert item.action == action
 
 
 def test_only_a_first_attempt_is_released_by_its_id():

@@ -44,7 +44,7 @@ class ReportRow(NamedTuple):
     line: int
     cells: list[str]  # not trimmed yet, since most are never looked at
     is_ragged: bool  # It has too few or too many cells, so any of them may be in the wrong column.
-    is_summary: bool = False  # It is a section's heading or a total, and no payment.
+    is_summary: bool  # It is a section's heading or a total, and no payment.
 
 
 class _Header(NamedTuple):
@@ -75,7 +75,7 @@ def _heading(cell: str) -> str:
 
 
 class Report:
-    """The header is the row that has the `needed` columns. The text above it is `title`."""
+    """The header is the row that has the `needed` columns. The rows above it are `titles`."""
 
     def __init__(
         self, lines: Iterable[str], needed: Sequence[str], separator: str | None = None
@@ -86,7 +86,7 @@ class Report:
             separator, head[0] = separator or named[1], "\n"
         head = [line.removeprefix("\ufeff") for line in head]
         self._header = header = _find_header(head, needed, separator or SEPARATORS)
-        self.title = "".join(head[: header.lines - 1])
+        self.titles = list(_reader(head[: header.lines - 1], delimiter=header.separator))
         self.columns = [cell_value(cell) for cell in header.cells]
         self.ends_in_mid_line = False
         self._lines = chain(head[header.lines :], rest)
@@ -114,7 +114,7 @@ class Report:
         reader = _reader(self._ended_lines(), delimiter=self._header.separator)
         headings = [_heading(each) for each in self.columns]
         named = [index for index, each in enumerate(headings) if each]
-        first, least, most = named[0], named[-1] + 1, len(headings)
+        least, most = named[-1] + 1, len(headings)
         line, labels = self._header.lines + 1, 0
         try:
             for cells in reader:
@@ -128,12 +128,8 @@ class Report:
                     is_figures = is_ragged and len(cells) == labels > 1
                     is_summary = is_figures or self._is_summary(cells, is_ragged=is_ragged)
                     labels = len(cells) if is_summary and not _DIGIT.search("".join(cells)) else 0
-                    if is_ragged or is_summary:
+                    if is_ragged or any(_heading(cells[n]) != headings[n] for n in named):
                         yield ReportRow(line, cells, is_ragged, is_summary)
-                    elif _heading(cells[first]) != headings[first] or any(
-                        _heading(cells[index]) != headings[index] for index in named
-                    ):
-                        yield ReportRow(line, cells, False)
                 line = self._header.lines + reader.line_num + 1
         except csv.Error as error:
             raise BadReport(f"line {line}: {error}. Is a quote never closed?") from None
@@ -141,11 +137,12 @@ class Report:
 
     def _is_summary(self, cells: list[str], *, is_ragged: bool) -> bool:
         label = folded(next(filter(None, map(cell_value, cells))))
-        if label in _PAYPAL_SUMMARIES and folded(self.columns[0]) == _PAYPAL_HEADER:
+        if label in _PAYPAL_SUMMARIES and (is_ragged or folded(self.columns[0]) == _PAYPAL_HEADER):
             return True
+        is_total = _TOTAL.fullmatch(label) is not None
         if not is_ragged:
-            return bool(_TOTAL.fullmatch(label)) and not all(map(cell_value, cells))
-        if len(cells) < len(self.columns) and _SUMMARY_LABEL.search(label):
+            return is_total and not all(map(cell_value, cells))
+        if is_total or (len(cells) < len(self.columns) and _SUMMARY_LABEL.search(label)):
             return True
         # A section's heading is words on a line of their own, and not what is left of a row.
         is_words = " " in label or not _DIGIT.search(label)

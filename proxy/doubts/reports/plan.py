@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from proxy.core.transitions import DOUBTFUL, State
@@ -22,9 +23,8 @@ PlannedAction = Literal["complete", "release", "leave"]
 
 NOT_IN_REPORT = "it is not in the report"
 
-_STATUS_COLUMN = re.compile(r"status|state|result|outcome|type", re.IGNORECASE)
+_STATUS_COLUMN = re.compile(r"status|state|result|outcome|response|type", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # CaptureFailed has two.
-_OWN_NAMES = ("key", "attempt")  # Every record has these, whatever its route remembers.
 _VALUES_AT_ONCE = 1000
 
 
@@ -102,7 +102,7 @@ class Plan:
         matched = [each for each in self.items if each.row]
         if matched and name != "attempt":
             await self._look_for_other_owners(store, matched)
-        if name not in _OWN_NAMES and (matched or (others and not self._lists_a_record)):
+        if name not in ("key", "attempt") and (matched or (others and not self._lists_a_record)):
             await self._compare_with_unindexed(store, routes)
 
     def warnings(self) -> Iterator[str]:
@@ -163,7 +163,8 @@ class Plan:
         report, index, mentions = self._report, self._index, self._mentions
         of_doubts = {folded(self._value_of(each) or "") for each in self._doubts} - {""}
         has_values, last_cell = False, ""
-        mentions.note_text(report.title)
+        for cells in report.titles:  # They may be a section of payments with fewer columns.
+            mentions.note_row(cells)
         for row in report.rows():
             self.rows += not row.is_summary
             if row.is_summary or row.is_ragged:
@@ -179,7 +180,7 @@ class Plan:
             if not value:
                 continue
             has_values = True
-            mentions.note_cell(value)
+            mentions.note_cell(as_written)
             if value in of_doubts:
                 self._lists_a_record, self._other_values = True, {}
             elif not self._lists_a_record:
@@ -247,9 +248,7 @@ class Plan:
                 continue
             text = cell_value(cell)
             words = _WORD.findall(text) if _STATUS_COLUMN.search(column) else []
-            # Other words for pending mean something else in a phrase, as in "Payment Received".
-            in_phrase = any(meaning_of_word(w) == "failed" or w.lower() == "pending" for w in words)
-            if in_phrase or meaning_of_word(text) in ("failed", "pending"):
+            if _is_unpaid_phrase(words) or meaning_of_word(text) not in ("done", None):
                 return f"it has {text[:40]!r} under {column!r}"
         return None
 
@@ -274,3 +273,12 @@ class Plan:
         if record.release_needs_force:
             return "releasing it takes force"
         return None
+
+
+def _is_unpaid_phrase(words: list[str]) -> bool:
+    """Other words for pending mean something else in a phrase, as in "Payment Received"."""
+    for before, word in pairwise(["", *map(str.lower, words)]):
+        meaning = meaning_of_word(word)
+        if meaning in ("failed", "unpaid") or word == "pending" or (before == "not" and meaning):
+            return True
+    return False
