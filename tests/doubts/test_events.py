@@ -74,11 +74,12 @@ async def test_a_hanging_event_holds_up_no_other(start, backend, database_url):
     async with Backend() as shop:
         shop.default = answer(200)
         shop.script(hanging := Gate(then=answer(200)))
-        proxy = await start(notify=[{"url": shop.url, "secret": SECRET}])
+        proxy = await start()
         backend.default = reset
-        await proxy.pay("hangs")
+        # The doubts open first, so that only their delivery must fit within the event's timeout.
+        await asyncio.gather(*(proxy.pay(f"k{number}") for number in range(71)))
+        await proxy.reconfigure(notify=[{"url": shop.url, "secret": SECRET}])
         await hanging.reached()
-        await asyncio.gather(*(proxy.pay(f"k{number}") for number in range(70)))
 
         async def delivered(count):
             return await proxy.metric("idempotency_events_total", result="delivered") == count
