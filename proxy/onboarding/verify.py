@@ -20,6 +20,7 @@ from proxy.config import Settings
 from proxy.config.loader import SettingsWithOrigins, load_with_origins
 from proxy.core.transitions import Event
 from proxy.doubts.probes.controls import FOUND_DECOY
+from proxy.doubts.probes.queries import TIMEOUT_S as PROBE_TIMEOUT_S
 from proxy.errors import NotSent, SetupError, printable
 from proxy.http.client import Client
 from proxy.messages import Response, joined
@@ -52,6 +53,7 @@ _PLAIN_KEY = "verify-"  # How a key that is no UUID starts.
 # These times are arbitrary. They keep a run under a minute or so.
 _PAUSE_S = 0.25  # Between retries.
 _PROBE_S = 5.0  # For the probe to find a payment, in case the backend lists it late.
+_FIRST_RESULT_S = 4 * PROBE_TIMEOUT_S  # For a slow probe and its controls to give any result.
 _LONGEST_ABSENCE_S = 30.0  # If a probe can free a key within this time, wait and see.
 _MIN_TIMEOUT_S = 30.0  # For the backend to respond, if the rule's own `timeout` is shorter.
 
@@ -174,10 +176,10 @@ class CaseRunner:
         if probe.absent_after is not None:
             freed_after_s = self._rule.policy.deadline_s + probe.absent_after
             wait_s += freed_after_s if freed_after_s <= _LONGEST_ABSENCE_S else 0
-        got = await self._retry(payment, "outcome_unknown", wait_s)
+        got, result = await self._retry_through_probe(payment, wait_s)
         case = await self._count(payment, "probe", "a retry through the probe")
         if got.kind == "outcome_unknown":
-            if FOUND_DECOY in (result := await self._probe_result(payment)):
+            if FOUND_DECOY in result:
                 case.fail(_FOUND_UNPAID, self._advisor.for_false_positive_probe())
             else:
                 case.fail(_MISSED_PAID, self._advisor.for_false_negative_probe(probe, result))
@@ -186,11 +188,11 @@ class CaseRunner:
     async def _lost_request(self, payment: Payment) -> Case:
         """The request never reaches the backend, so the probe must not find a payment."""
         await self._send(payment)
-        got = await self._send(payment)
+        got, result = await self._retry_through_probe(payment, 0)
         title = "the probe, for a request that never arrived"
         case = await self._count(payment, "probe_unpaid", title)
         is_found = got.kind == "replayed" and not payment.forwards
-        if is_found or FOUND_DECOY in await self._probe_result(payment):
+        if is_found or FOUND_DECOY in result:
             case.fail(_FOUND_UNPAID, self._advisor.for_false_positive_probe())
         return case
 
@@ -221,6 +223,24 @@ class CaseRunner:
             if payment.through == "backend" or got.kind != code or time.monotonic() >= give_up:
                 return got
             await asyncio.sleep(_PAUSE_S)
+
+    async def _retry_through_probe(self, payment: Payment, for_s: float) -> tuple[Reply, str]:
+        """The last reply and, if the key is still in doubt, what the probe found.
+
+        A retry is not held until a slow probe ends, so its refusal alone says nothing of the probe.
+        """
+        got = await self._retry(payment, "outcome_unknown", for_s)
+        give_up = time.monotonic() + _FIRST_RESULT_S
+        while got.kind == "outcome_unknown" and time.monotonic() < give_up:
+            query = SearchQuery(state="in_doubt")
+            doubts, _ = await self._proxy.store.search.list_records(query, limit=AT_ONCE)
+            doubt = next((each for each in doubts if payment.key in each.key), None)
+            if doubt and doubt.probe_result:
+                return got, doubt.probe_result
+            await asyncio.sleep(_PAUSE_S)
+            if doubt is None:  # The probe has settled it since.
+                got = await self._send(payment)
+        return got, "it was not asked"
 
     async def _accepted(self, payment: Payment) -> list[Response]:
         """Wait for the backend, and return those of its responses that the rule stores."""
@@ -258,12 +278,6 @@ class CaseRunner:
             is_recent = time.monotonic() - payment.began_at < self._rule.policy.ttl_s
             case.advice.append(self._advisor.for_freed_key(was_in_doubt=was_lost or is_recent))
         return case
-
-    async def _probe_result(self, payment: Payment) -> str:
-        query = SearchQuery(state="in_doubt")
-        rows, _ = await self._proxy.store.search.list_records(query, limit=AT_ONCE)
-        results = (row.probe_result for row in rows if payment.key in row.key)
-        return next(results, None) or "it was not asked"
 
 
 class Interrupted(SetupError):

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from proxy.config.loader import load_with_origins
+from proxy.doubts.probes import prober
 from proxy.onboarding import verify
 from proxy.onboarding.http_file import read_sample
 from proxy.onboarding.verify_proxy import temporary_proxy
@@ -221,6 +222,19 @@ async def test_a_probe_that_finds_anything_fails(play, backend, monkeypatch, con
     assert cases["probe_unpaid"].failed
     assert "never made" in cases["probe_unpaid"].fault
     assert suggested_fixes(cases, failed=False)["new_credential"] == "scope: header:X-Shop"
+
+
+async def test_a_probe_that_outlasts_the_retry_is_judged_by_its_result(play, backend, monkeypatch):
+    monkeypatch.setattr(verify, "_PROBE_S", 0)
+    monkeypatch.setattr(prober, "_RETRY_WAITS_S", 0)
+
+    async def finds_anything_slowly(exchange):
+        await asyncio.sleep(0.5)
+        exchange.answer(200, {"id": 1})
+
+    backend.on("/status", finds_anything_slowly)
+    cases = await play({"probe": {"path": "/status/{key}", "control": False}})
+    assert [name for name, case in cases.items() if case.failed] == ["probe_unpaid"]
 
 
 @pytest.mark.parametrize(
