@@ -28,10 +28,11 @@ from proxy.onboarding.init_operations import ApiSummary, Operation
 from proxy.onboarding.openapi import WRITES, Description
 from proxy.rules.paths import PathPattern
 from proxy.rules.routing import match
+from proxy.rules.rule import RuleFields
 from proxy.rules.selectors import Selector
 
-USUAL_KEY = ["header:Idempotency-Key", "header:X-Idempotency-Key"]
-USUAL_SCOPE = ["header:Authorization", "header:X-API-Key", "header:API-Key"]
+USUAL_KEY: list[str] = RuleFields.model_fields["key"].default
+USUAL_SCOPE: list[str] = RuleFields.model_fields["scope"].default
 
 # These limits are arbitrary. They keep the file short enough for a person to review.
 _MAX_LISTED = 30  # With more routes than this, those with no overrides are folded.
@@ -131,8 +132,8 @@ def _without_upstream_path(
 def _advice_on_tokens(operations: list[Operation]) -> Iterator[str]:
     """`jwt:` refuses every request that has no token, so it is advised only where all have one."""
     risk = (
-        "Authorization may change between a payment and its retry, which is caught only if the "
-        "key holds a UUID."
+        "Authorization may change between a payment and its retry. Such a retry is not charged "
+        "again, but it gets 409 in place of its response."
     )
     suited = [f"{each.method} {each.pattern.text}" for each in operations if each.needs_token]
     if len(suited) == len(operations):
