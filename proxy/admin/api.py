@@ -9,6 +9,7 @@ To renew the copy in the docs: python -m proxy.admin.api > docs/openapi.json
 """
 
 import asyncio
+import codecs
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ async def _parse_body(request: web.Request, model: type[Input]) -> Input:
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise OperatorError("invalid", "request body: it cannot be read") from None
     # Payments may share this event loop, and a thread lets them run between the parser's steps.
-    return await asyncio.to_thread(model.parse, body)
+    return await asyncio.to_thread(model.parse, body.removeprefix(codecs.BOM_UTF8))
 
 
 @cache

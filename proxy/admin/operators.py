@@ -27,7 +27,7 @@ _Asked = Sequence[tuple[str, Action, inputs.Input]]  # each decision's public id
 class Operator:
     def __init__(self, name: str, role: OperatorRole, store: Store, settings: Settings) -> None:
         self.name, self.role, self.store, self.settings = name, role, store, settings
-        self._remembered_names = {name for rule in settings.rules for name in rule.remember}
+        self.remembered_names = {name for rule in settings.rules for name in rule.remember}
 
     async def records(self, given: inputs.RecordFilter) -> views.RecordPage:
         """Open records, oldest first, then completed ones; a search by value lists oldest first"""
@@ -143,7 +143,7 @@ class Operator:
         values = record.placeholders()
         for field, template in (("headers", given.headers), ("body", given.body)):
             for name in names_in(template):
-                may_be_remembered = name in self._remembered_names or record.remembered is None
+                may_be_remembered = name in self.remembered_names or record.remembered is None
                 if may_be_remembered and name not in values:
                     detail = f"{field}: this payment has no value for {{{name}}}"
                     raise OperatorError("invalid", detail)

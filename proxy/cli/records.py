@@ -27,7 +27,9 @@ from proxy.cli.options import DATABASE, Source, reads_settings
 from proxy.config import load
 from proxy.config.admin import RESERVED_ACTORS
 from proxy.errors import SetupError, printable
+from proxy.fields.scalars import did_you_mean
 from proxy.store import Store
+from proxy.store.search import ANY_NAME
 
 records = typer.Typer(
     name="records",
@@ -129,10 +131,12 @@ async def list_(
 
     Example: records list --state in_doubt --remembered order:A-17
     """
-    found = []
-    async for page in _pages(session.operator.records, session.parse(RecordFilter), everything):
+    wanted, found = session.parse(RecordFilter), []
+    async for page in _pages(session.operator.records, wanted, everything):
         found += page.records
     session.print(RecordPage(records=found, next=page.next), text.listing)
+    if wanted.remembered and not found:
+        _warn_unless_remembered(wanted.remembered[0], session.operator.remembered_names)
 
 
 @_command
@@ -348,6 +352,17 @@ async def _pages(
         left -= len(page.records if isinstance(page, RecordPage) else page.entries)
         if not (cursor := page.next) or (left <= 0 and not everything):
             return
+
+
+def _warn_unless_remembered(name: str, known: set[str]) -> None:
+    """A mistyped name, or a missing encryption key, must not pass for a payment never made."""
+    if not known:
+        warning = "no route here remembers anything; give --config the proxy's own file"
+    elif name not in (ANY_NAME, *known):
+        warning = f"no route remembers {name}{did_you_mean(name, known)}"
+    else:
+        return
+    typer.echo(printable(f"warning: {warning}"), err=True)
 
 
 def _parse_headers(lines: list[str] | None) -> dict[str, str]:

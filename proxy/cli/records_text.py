@@ -5,6 +5,7 @@ The trail is printed a page at a time, so that exporting all of it takes little 
 
 import csv
 import json
+import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
@@ -21,6 +22,8 @@ _CONSEQUENCES = {
 }
 _AUDIT_HEADINGS = ("AT", "ACTOR", "ACTION", "STATUS", "KEY", "ROUTE", "ATTEMPT", "REASON")
 _FREE_TEXT = ("actor", "key", "route", "reason")
+# A spreadsheet needs no escapes for the spaces and joiners of French, Japanese, Persian or emoji.
+_NOT_SPACES_OR_JOINERS = re.compile(r"[^\xa0\u202f\u3000\u200c\u200d]+")
 _MORE = "\nFor more, add: --cursor {}"
 
 
@@ -126,7 +129,7 @@ def _as_text_cell(text: str) -> str:
     So it is added unless the text starts with a letter. Control characters are spelled out, since
     the output may go to a terminal.
     """
-    shown = printable(text)
+    shown = _NOT_SPACES_OR_JOINERS.sub(lambda found: printable(found[0]), text)
     return shown if shown[:1].isalpha() or not shown else f"'{shown}"
 
 

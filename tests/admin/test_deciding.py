@@ -139,3 +139,9 @@ async def test_a_body_that_never_comes_is_given_up_on(desk):
     desk.reload(limits={"read_timeout": "50ms"})
     target = f"/api/records/{await desk.put('key')}/release"
     assert (await desk.api("POST", target, b"{", headers=[("Content-Length", 9)])).status == 408
+
+
+async def test_a_body_may_start_with_the_byte_order_mark_of_a_windows_file(desk):
+    target = f"/api/records/{await desk.put('key')}/release"
+    reply = await desk.call("POST", target, '{"reason": "unpaid"}'.encode("utf-8-sig"))
+    assert (reply.status, await desk.keys()) == (200, [])

@@ -85,6 +85,23 @@ async def test_the_whole_trail_is_exported_and_users_text_stays_text(desk):
     assert all(text in shown for text in ("claimed_at", "taken back", "wrong order", "=SUM"))
 
 
+async def test_an_exported_reason_keeps_the_spaces_and_joiners_of_its_language(desk):
+    reason = "vérifié\xa0: 確認\u3000済み می\u200cشود"
+    await desk.decide("release", await desk.put("key"), reason=f"{reason}\u202e")
+    [row] = csv.DictReader((await desk.cli("audit", "--csv")).stdout.splitlines())
+    assert row["reason"] == reason + r"\u202e"
+
+
+async def test_a_search_that_could_not_have_found_the_payment_says_so(desk):
+    await desk.put("paid", "completed", remembered={"order": "A-17"})
+    assert "--config" in (await desk.cli("list", "--remembered", "*:A-1")).stderr
+    desk.reload(defaults={"remember": {"order": "body:reference"}})
+    mistyped = await desk.cli("list", "--remembered", "Order:A-17")
+    assert mistyped.stdout == "No records match.\n"
+    assert "no route remembers Order; did you mean order?" in mistyped.stderr
+    assert (await desk.cli("list", "--remembered", "order:A-1")).stderr == ""
+
+
 async def test_the_wrong_database_is_named_as_such(database_url):
     result = await run("records", "list", "--database-url", database_url)
     assert (result.returncode, "lacks the proxy's tables" in result.stderr) == (1, True)
