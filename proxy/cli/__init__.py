@@ -13,6 +13,7 @@ a traceback.
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -82,6 +83,8 @@ def main() -> None:
     # they load and again at the exit. The threshold is arbitrary; the default is 700.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    # Pydantic would read the metadata of every installed package in search of plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     try:
         app()
     except SetupError as error:
