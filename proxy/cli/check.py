@@ -74,7 +74,7 @@ def summary(loaded: SettingsWithOrigins) -> Iterator[str]:
 def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator[str]:
     rules = loaded.settings.rules
     if method == "GET" and (found := match_lookup(rules, path)):
-        name = _name_of(loaded.layered_rules[rules.index(found.rule)])
+        name = _name_of(loaded.layers_of(found.rule))
         yield f"{method} {path} is the lookup of the route {name}, and is answered by the proxy."
         return
     found = match(rules, method, path)
@@ -87,7 +87,7 @@ def explanation(loaded: SettingsWithOrigins, method: str, path: str) -> Iterator
             yield f"The path has a route for {', '.join(others)}."
         return
     rule, effect = found.rule, _EFFECTS[found.rule.mode]
-    stack = loaded.layered_rules[rules.index(rule)]
+    stack = loaded.layers_of(rule)
     if stack.is_fallback:
         yield f"{method} {path} matches no route. With a key it {effect}, as the route unmatched."
     else:

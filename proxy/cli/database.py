@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import TypeVar
 
 from proxy.config import Settings
@@ -16,14 +17,12 @@ def with_store(settings: Settings, job: Callable[[Store], Awaitable[Result]]) ->
     """Run `job`, starting the embedded Postgres if needed. An outage raises SetupError."""
 
     async def run(url: str) -> Result:
-        store = Store.connect(url, settings)
         try:
-            return await job(store)
+            with closing(Store.connect(url, settings)) as store:
+                return await job(store)
         except Unavailable as error:
             fix = error.cure or "Check that it is running, and the address in database.url."
             raise SetupError(f"{error}. {fix}") from None
-        finally:
-            store.close()
 
     logs.configure("text", "error")
     if settings.database.url:

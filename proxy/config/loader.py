@@ -11,6 +11,7 @@ from proxy.config.errors import Diagnostic
 from proxy.config.files import TopLevel, validate
 from proxy.config.layers import LayeredRule, RuleSet
 from proxy.config.settings import Service, Settings
+from proxy.rules.rule import Rule
 
 Flags = Mapping[str, str | int | Path | None]
 
@@ -33,6 +34,9 @@ _NO_UPSTREAM = "https://upstream.invalid"  # This name never resolves (RFC 6761)
 class SettingsWithOrigins(NamedTuple):
     settings: Settings
     layered_rules: list[LayeredRule]  # Where each of `settings.rules` came from.
+
+    def layers_of(self, rule: Rule) -> LayeredRule:
+        return self.layered_rules[self.settings.rules.index(rule)]
 
 
 def load(path: Path | None, flags: Flags | None = None, *, needs_upstream: bool = True) -> Settings:

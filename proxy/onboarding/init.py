@@ -151,9 +151,9 @@ def _advice_on_tokens(operations: list[Operation]) -> Iterator[str]:
 
 def _is_covered(operation: Operation, base: SettingsWithOrigins) -> bool:
     """Whether a route that the preset lists matches this operation and reads its key."""
-    rules = base.settings.rules
-    found = match(rules, operation.method, "/" + "/".join(operation.pattern.filled("1")))
-    if found is None or not base.layered_rules[rules.index(found.rule)].route.location:
+    path = "/" + "/".join(operation.pattern.filled("1"))
+    found = match(base.settings.rules, operation.method, path)
+    if found is None or not base.layers_of(found.rule).route.location:
         return False
     return operation.key is None or Selector.parse(str(operation.key)) in found.rule.key_scheme.key
 

@@ -181,10 +181,10 @@ class Advisor:
     """Explains why a case went wrong, and suggests the line of YAML that would fix it."""
 
     def __init__(self, loaded: SettingsWithOrigins, sample: Sample) -> None:
-        rules, self._sample = loaded.settings.rules, sample
-        found = match(rules, sample.method, sample.path)
+        self._sample = sample
+        found = match(loaded.settings.rules, sample.method, sample.path)
         self.rule = found.rule if found else None
-        self._layers = loaded.layered_rules[rules.index(found.rule)] if found else None
+        self._layers = loaded.layers_of(found.rule) if found else None
         self._file = loaded.layered_rules[0].layers[1].document  # That of the user's `defaults`.
 
     def for_unguarded(self) -> Advice:

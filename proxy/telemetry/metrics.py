@@ -107,24 +107,10 @@ for _result in ("ok", "failed"):
 
 
 # labels() takes a lock and checks its arguments, which is too slow to do for each request.
-@cache
-def requests(route: str, outcome: str) -> Counter:
-    return REQUESTS.labels(route, outcome)
-
-
-@cache
-def shed(reason: str) -> Counter:
-    return SHED.labels(reason)
-
-
-@cache
-def request_duration(route: str) -> Histogram:
-    return REQUEST_DURATION.labels(route)
-
-
-@cache
-def upstream_duration(route: str) -> Histogram:
-    return UPSTREAM_DURATION.labels(route)
+requests = cache(REQUESTS.labels)
+shed = cache(SHED.labels)
+request_duration = cache(REQUEST_DURATION.labels)
+upstream_duration = cache(UPSTREAM_DURATION.labels)
 
 
 def announce(route: str, *, is_shadow: bool) -> None:
