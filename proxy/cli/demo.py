@@ -1,12 +1,14 @@
 """`demo`: a real proxy, its embedded Postgres and the sample backend, in a temporary folder."""
 
 import asyncio
+import json
 import os
+import re
 import secrets
 import socket
 import sys
 from asyncio.subprocess import Process
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -24,15 +26,15 @@ _START_SECONDS = 60  # Arbitrary, and generous so that a slow machine can create
 _INVITATION = """
 [bold]Your turn.[/] Run this twice, then change the amount:
 
-  curl -i http://{listen}/payments -H 'Idempotency-Key: order-7' \\
+  curl -i {url}/payments -H 'Idempotency-Key: order-7' \\
     -H 'Authorization: {caller}' -H 'Content-Type: application/json' \\
     -d '{{"amount": 500, "currency": "EUR", "reference": "order-7"}}'
 
 With a new key and reference, add -H 'X-Demo-Drop: after' to lose the response.
 
-  Ledger    curl http://{listen}/ledger
-  Metrics   curl http://{admin}/metrics
-  Console   http://{admin}/  (order-6 is waiting there)
+  Ledger    curl {url}/ledger
+  Metrics   curl {admin}/metrics
+  Console   {admin}/  (order-6 is waiting there)
   Token     {token}
   Log       {log}
 
@@ -49,16 +51,13 @@ async def _run(exit_after_tour: bool) -> None:
     async with AsyncExitStack() as stack:
         data_dir, _ = stack.enter_context(temporary_database("idempotency-demo-"))
         backend_url = await _start_backend(stack, payments)
-        listen, admin = _free_addresses(8080, 8081)
         token, log = secrets.token_hex(12), data_dir.with_name("proxy.log")
         flags = [f"--upstream={backend_url}", f"--data-dir={data_dir}"]
-        flags += [f"--listen={listen}", f"--admin-listen={admin}"]
+        flags += [f"--listen={_address(8080)}", f"--admin-listen={_address(8081)}"]
         proxy = await _start_proxy(stack, flags, token, log)
-        http = await stack.enter_async_context(aiohttp.ClientSession())
-        if not await _becomes_ready(proxy, http, f"http://{admin}/readyz"):
-            raise _failure("The demo's proxy did not start", log)
+        url, admin = await _urls_once_ready(proxy, log)
 
-        url = f"http://{listen}"
+        http = await stack.enter_async_context(aiohttp.ClientSession())
         console.print(f"The proxy at {url} guards a backend that charges for every request.")
         try:
             await Tour(http, console, url, backend_url, payments).run()
@@ -67,9 +66,7 @@ async def _run(exit_after_tour: bool) -> None:
         if exit_after_tour:
             return
         payments.on_charge = lambda charge: console.out(f"  charged   {charge}", style="cyan")
-        console.print(
-            _INVITATION.format(listen=listen, admin=admin, token=token, log=log, caller=CALLER)
-        )
+        console.print(_INVITATION.format(url=url, admin=admin, token=token, log=log, caller=CALLER))
         if await proxy.wait() != 0:
             raise _failure("The demo's proxy stopped", log)
 
@@ -100,15 +97,16 @@ async def _start_proxy(stack: AsyncExitStack, flags: list[str], token: str, log:
     return process
 
 
-async def _becomes_ready(process: Process, http: aiohttp.ClientSession, url: str) -> bool:
+async def _urls_once_ready(process: Process, log: Path) -> tuple[str, str]:
+    """The proxy's URLs for callers and for operators, which it logs when it is ready."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_START_SECONDS):
             while process.returncode is None:
-                with suppress(aiohttp.ClientError):
-                    async with http.get(url, raise_for_status=True):
-                        return True
+                if line := re.search(r'^.*"event":"ready".*\n', log.read_text(), re.MULTILINE):
+                    ready = json.loads(line[0])
+                    return ready["listen"], ready["admin"]
                 await asyncio.sleep(0.05)
-    return False
+    raise _failure("The demo's proxy did not start", log)
 
 
 def _failure(what: str, log: Path) -> SetupError:
@@ -116,13 +114,8 @@ def _failure(what: str, log: Path) -> SetupError:
     return SetupError("\n".join([f"{what}. The proxy's log ends:", *last_lines]))
 
 
-def _free_addresses(*preferred_ports: int) -> list[str]:
-    addresses = []
-    with ExitStack() as held:
-        for port in preferred_ports:
-            try:
-                trial = socket.create_server(("127.0.0.1", port))
-            except OSError:
-                trial = socket.create_server(("127.0.0.1", 0))
-            addresses.append(f"127.0.0.1:{held.enter_context(trial).getsockname()[1]}")
-    return addresses
+def _address(preferred_port: int) -> str:
+    """With port 0 the proxy picks a free one itself, so nothing else can take it first."""
+    with suppress(OSError), socket.create_server(("127.0.0.1", preferred_port)):
+        return f"127.0.0.1:{preferred_port}"
+    return "127.0.0.1:0"

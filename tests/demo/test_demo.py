@@ -12,7 +12,7 @@ from signal import SIGINT, SIGKILL
 import pytest
 from rich.console import Console
 
-from proxy.cli.demo import _free_addresses
+from proxy.cli.demo import _address
 from proxy.demo.backend import Payments
 from proxy.demo.tour import Tour, TourFailed
 from tests.rig import COMMAND, eventually, free_port, request, run
@@ -72,9 +72,8 @@ async def test_the_tour_fails_if_nothing_guards_the_backend(aiohttp_client):
 
 def test_a_busy_port_is_avoided(backend):
     free = free_port()
-    for_busy, for_free = _free_addresses(backend.port, free)
-    assert for_busy != f"127.0.0.1:{backend.port}"
-    assert for_free == f"127.0.0.1:{free}"
+    assert _address(backend.port) == "127.0.0.1:0"
+    assert _address(free) == f"127.0.0.1:{free}"
 
 
 async def test_the_demo_serves_what_it_prints_until_ctrl_c(folder):
