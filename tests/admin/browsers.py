@@ -9,12 +9,26 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.admin import crowd
-from tests.rig import PATIENCE, TOKEN
+from tests.rig import PATIENCE, TOKEN, eventually
 
 AXE = (files("axe_playwright_python") / "axe.min.js").read_text()
 VIOLATIONS = """axe.run({resultTypes: ["violations"]}).then(({violations}) =>
     violations.map((each) => `${each.id}: ${each.nodes[0].html}`).join("; "))"""
 PHONE = {"width": 360, "height": 740}
+# The console's ten-second timer would fire at a different step of a test on each machine. So it is
+# held, and `fireTimer` runs it and says whether that began a refresh.
+HOLD_TIMER = """
+    const realFetch = fetch;
+    let calls = 0;
+    window.fetch = (...given) => (calls += 1, realFetch(...given));
+    window.setInterval = (callback, ms) => {
+        window.timerMs = ms;
+        window.fireTimer = () => {
+            const before = calls;
+            callback();
+            return calls > before;
+        };
+    };"""
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -25,6 +39,7 @@ async def page():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = await browser.new_page(viewport={"width": 1280, "height": 900})
+        await page.add_init_script(HOLD_TIMER)
         faults, urls = [], []
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
@@ -39,6 +54,12 @@ async def sign_in(page, url, token=TOKEN):
     await page.goto(url)
     await page.get_by_label("Operator token").fill(token)
     await page.keyboard.press("Enter")
+
+
+async def fire_timer(page):
+    """The console skips a refresh while it is loading, so this tries until one begins."""
+    await eventually(lambda: page.evaluate("fireTimer()"))
+    assert await page.evaluate("timerMs") == 10_000
 
 
 async def titled(page, text):

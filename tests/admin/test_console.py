@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.admin import crowd
-from tests.admin.browsers import inspect, sign_in, titled
+from tests.admin.browsers import fire_timer, inspect, sign_in, titled
 from tests.admin.desk import Desk
 from tests.rig import eventually, sql
 
@@ -107,7 +107,6 @@ async def test_hostile_text_stays_text_and_fits_a_phone(page, desk):
 
 async def test_the_page_is_honest_while_loading_stale_or_cut_off(page, link, tmp_path):
     async with Desk(link.url, tmp_path) as desk:
-        await page.clock.install()
         answer_now = asyncio.Event()
 
         async def delay(route):
@@ -121,7 +120,7 @@ async def test_the_page_is_honest_while_loading_stale_or_cut_off(page, link, tmp
         await titled(page, "Nothing is in doubt")
 
         await crowd.fill(desk.database_url, 30, one_in_doubt_of=1)
-        await page.clock.fast_forward(10_000)
+        await fire_timer(page)
         await titled(page, "30 payments in doubt")
         await expect(page).to_have_title(re.compile(r"^\(30\)"))
         await page.get_by_role("button", name="Show more").click()
@@ -140,13 +139,14 @@ async def test_the_page_is_honest_while_loading_stale_or_cut_off(page, link, tmp
         await titled(page, "29 payments in doubt")
 
         await link.stop()
-        await page.clock.fast_forward(10_000)
+        await fire_timer(page)
         await expect(page.get_by_role("alert")).to_contain_text("What you see is from")
         await page.get_by_role("searchbox").fill("unknown")
         await page.keyboard.press("Enter")
         await expect(page.get_by_text("This page could not be loaded")).to_be_visible()
         await link.start()
-        await page.clock.fast_forward(10_000)
+        await eventually(desk.context.store.health.is_writable)
+        await fire_timer(page)
         await titled(page, "No record found")
         await expect(page.get_by_role("alert")).to_have_count(0)
 

@@ -5,7 +5,16 @@ import asyncio
 from playwright.async_api import expect
 
 from proxy.telemetry import metrics
-from tests.admin.browsers import AXE, PHONE, VIOLATIONS, inspect, outage, sign_in, titled
+from tests.admin.browsers import (
+    AXE,
+    PHONE,
+    VIOLATIONS,
+    fire_timer,
+    inspect,
+    outage,
+    sign_in,
+    titled,
+)
 from tests.admin.firefox import ENTER, firefox
 from tests.admin.test_sign_on import HEADER, person, sign_on
 from tests.rig import TOKEN
@@ -86,7 +95,6 @@ async def test_one_routes_doubts_are_filtered_previewed_and_settled(page, desk):
 
 async def test_the_list_keeps_its_place_and_no_result_is_lost(page, desk):
     await outage(desk, 60)
-    await page.clock.install()
     await sign_in(page, desk.url)
     cards, dialog = page.locator("article"), page.locator("dialog")
     await page.locator("#more").click()
@@ -97,7 +105,7 @@ async def test_the_list_keeps_its_place_and_no_result_is_lost(page, desk):
     await button.hover()
     place = await cards.nth(39).bounding_box()
     await desk.decide("release", await id_of(desk, "key-1"))
-    await page.clock.fast_forward(10_000)
+    await fire_timer(page)
     await expect(page.locator("#freshness")).to_contain_text("Paused")
     await button.click()
     await expect(dialog).to_contain_text("orderA-40")
@@ -137,7 +145,7 @@ async def test_the_list_keeps_its_place_and_no_result_is_lost(page, desk):
     await page.goto(f"{desk.url}/#/search?key=key-42")
     await expect(cards.locator(".badge.warn")).to_have_text("Completed with 402")
     await page.set_viewport_size(PHONE)
-    await page.clock.fast_forward(10_000)
+    await fire_timer(page)
     await expect(page.locator("#notices")).to_contain_text("failed")
     await inspect(page, "phone-notice")
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from playwright.async_api import expect
 
 from proxy.store.vault import Vault
-from tests.admin.browsers import inspect, outage, sign_in, titled
+from tests.admin.browsers import HOLD_TIMER, fire_timer, inspect, outage, sign_in, titled
 from tests.admin.desk import WHY
 from tests.admin.test_access import BOB
 from tests.admin.test_sign_on import HEADER, person, sign_on
@@ -17,7 +17,6 @@ from tests.rules import issuer
 from tests.store.support import new_claim
 
 LONG_NAME = "alexandra.konstantinopoulos@payments-support.example"
-REFRESH_MS = 10_000
 
 
 async def as_bob(desk, action, record, **fields):
@@ -39,7 +38,7 @@ async def confirm(page):
 async def refresh(page):
     """Lets the timer fire, with the pointer away from the list."""
     await page.mouse.move(0, 0)
-    await page.clock.fast_forward(REFRESH_MS)
+    await fire_timer(page)
 
 
 async def test_two_people_decide_one_record(page, desk):
@@ -132,7 +131,6 @@ async def test_two_people_decide_one_record(page, desk):
 
 
 async def test_what_is_selected_is_what_was_counted_and_the_page_stays_fresh(page, desk):
-    await page.clock.install()
     only = await desk.put("only")
     await sign_in(page, desk.url)
     dialog, cards = page.get_by_role("dialog"), page.get_by_role("article")
@@ -169,7 +167,7 @@ async def test_what_is_selected_is_what_was_counted_and_the_page_stays_fresh(pag
     await cards.first.hover()
     for key in ("c", "d", "e"):
         await desk.put(key, route="refunds", why="the backend answered 504")
-    await page.clock.fast_forward(REFRESH_MS)
+    await fire_timer(page)
     await expect(page.locator("#freshness")).to_contain_text("Paused")
     await page.get_by_role("button", name="Select all 2").click()
     await page.locator("#release-many").click()
@@ -206,7 +204,7 @@ async def test_a_phone_shows_a_payment_at_once_and_refreshes(page, desk):
     await outage(desk, 30)
     desk.reload(admin={"tokens": {LONG_NAME: TOKEN}})
     phone = await page.context.browser.new_page(is_mobile=True, has_touch=True)
-    await phone.clock.install()
+    await phone.add_init_script(HOLD_TIMER)
     for width, height in ((320, 568), (390, 664)):
         await phone.set_viewport_size({"width": width, "height": height})
         await (sign_in(phone, desk.url) if width == 320 else phone.reload())
@@ -220,14 +218,14 @@ async def test_a_phone_shows_a_payment_at_once_and_refreshes(page, desk):
     await inspect(phone, "phone-filter")
     await phone.get_by_label("Select key-1", exact=True).tap()
     await desk.put("new")
-    await phone.clock.fast_forward(REFRESH_MS)
+    await phone.evaluate("Date.now = ((now) => () => now() + 10_000)(Date.now)")  # the tap is over
+    await fire_timer(phone)
     await titled(phone, "31 payments in doubt")
     await expect(phone.locator("#selected")).to_have_text("1 selected")
     await expect(phone.get_by_label("Until")).to_be_visible()
 
 
 async def test_mishaps_are_explained_in_plain_words(page, desk):
-    await page.clock.install()
     record = await desk.put("key")
     await sign_in(page, desk.url)
     await titled(page, "1 payment in doubt")
