@@ -67,7 +67,7 @@ async def test_under_encryption_an_operator_reads_and_writes_sealed_values(
 
 
 async def test_a_late_success_after_a_forced_release_is_logged_audited_and_counted(start, backend):
-    paused, other = await asyncio.gather(start(database={"lease": "1s"}), start())
+    paused, other = await asyncio.gather(start(database={"lease": "3s"}), start())
     gate = Gate()
     backend.script(gate, gate)
     payments = [asyncio.create_task(paused.pay(key)) for key in ("released", "completed")]
