@@ -28,6 +28,7 @@ _WORDS: dict[Meaning, str] = {
     """,
     "pending": """
         pending processing in_progress requires_action requires_capture payer_action_required
+        action_required partial_success partially_succeeded partially_completed
         in_process partially_paid requires_source_action requires_customer_action
         received redirect_shopper identify_shopper challenge_shopper present_to_shopper
         partially_authorised authorizing settlement_pending
