@@ -27,6 +27,7 @@ from proxy.engine.request import GuardedRequest
 from proxy.errors import Overloaded
 from proxy.messages import Body, Request, Response
 from proxy.rules.classify import classify, reads_body
+from proxy.rules.keys import KeyScheme
 from proxy.rules.rule import Rule
 from proxy.store import Store
 
@@ -62,6 +63,21 @@ class BodyInspector:
             parsed = await self._pool.run(size, keys, examine, body, policy, wanted)
             self._recent.keep(label, parsed)
         return parsed
+
+    async def fingerprint_without_credentials(
+        self,
+        request: Request,
+        body: ParsedBody,
+        policy: RecordPolicy,
+        scheme: KeyScheme,
+        reservation: Reservation,
+    ) -> bytes:
+        """Neither a rotated API key nor a trailing slash makes a retry another request."""
+        if scheme.body_credentials:
+            policy = replace(policy, ignore=policy.ignore + scheme.body_credentials)
+            body = await self.parse(request.body, policy, (), reservation)
+        path, ignore = request.path.removesuffix("/"), policy.ignore + scheme.query_credentials
+        return fingerprint(request.method, path, request.query, body.digest, ignore)
 
     async def decide(self, guarded: GuardedRequest, record: Record, may_ask: bool = False) -> Step:
         identity, whose = guarded.identity, Whose.OWN

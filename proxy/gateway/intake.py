@@ -26,7 +26,7 @@ from proxy.http.request_reader import BROKEN
 from proxy.http.server_connection import BodyBroken
 from proxy.messages import Body, Request
 from proxy.rules import identity, keys
-from proxy.rules.accounts import request_digest
+from proxy.rules.accounts import needs_request_digest, request_digest
 from proxy.rules.identity import FoundKey, Identity, NotGuarded
 from proxy.rules.remembered import as_sent, remembered, upstream_mark
 from proxy.rules.route_tables import Route
@@ -149,20 +149,18 @@ class Intake:
     ) -> GuardedRequest:
         rule = its_keys.route.rule
         caller, its_keys = await self._identify_caller(incoming, its_keys, trace)
-        method, path, query = request.method, request.path, request.query
-        body = its_keys.body
-        digest = fingerprint(method, path, query, body.digest, rule.ignore)
+        path, body = request.path, its_keys.body
+        digest = fingerprint(request.method, path, request.query, body.digest, rule.ignore)
         values = {}
         if rule.remember:
             values = remembered(rule, as_sent(its_keys.sources, rule.path, path, body.as_sent))
         request_digests = {}
         if rule.credentials_change and rule.compare != "none":
-            same = digest
-            if path.endswith("/"):  # A trailing slash does not make it another request.
-                same = fingerprint(method, path[:-1], query, body.digest, rule.ignore)
-            for each in its_keys.found:
-                if found := request_digest(each, same):
-                    request_digests[each.mark] = found
+            for each in filter(needs_request_digest, its_keys.found):
+                same = await self._inspector.fingerprint_without_credentials(
+                    request, body, rule.policy, each.scheme, reservation
+                )
+                request_digests[each.mark] = request_digest(each, same)
         return GuardedRequest(
             rule, request, caller, digest, values, reservation, trace, request_digests
         )

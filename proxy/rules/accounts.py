@@ -22,18 +22,16 @@ _MODES = ("_test_", "_live_")
 _JWT = re.compile(r"(?:\S+ +)?\"?[\w-]+=*\.([\w-]+)=*\.[\w-]*=*\"?", re.ASCII)
 
 
-def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest | None:
-    """None if one account has only one id for this key, so that the id is enough.
+def needs_request_digest(found: FoundKey) -> bool:
+    """False if one account has only one id for this key, so that the id is enough."""
+    if is_unique(scheme := found.scheme, found.key):
+        return scheme.has_vouched_namespace
+    return bool(scheme.credentials or scheme.vouched_selectors)
 
-    The scheme's mark is in the digest, so a record is only ever compared under its own scheme.
-    """
+
+def request_digest(found: FoundKey, fingerprint: bytes) -> RequestDigest:
+    """The scheme's mark is in the digest, so a record is compared only under its own scheme."""
     scheme, mark, key, sources = found.scheme, found.mark, found.key, found.sources
-    if is_unique(scheme, key):
-        if not scheme.has_vouched_namespace:
-            return None
-    elif not (scheme.credentials or scheme.vouched_selectors):
-        return None
-
     account = [("scheme", mark), ("key", key.text), ("request", fingerprint.hex())]
     vouched: list[tuple[str, str]] = []
     of_credentials: set[tuple[str, str]] = set()

@@ -72,6 +72,15 @@ class KeyScheme:
         )
 
     @cached_property
+    def query_credentials(self) -> tuple[str, ...]:
+        """The credentials in the query, as `ignore` would name them."""
+        return tuple(each for each in self.credentials if each.startswith("query:"))
+
+    @cached_property
+    def body_credentials(self) -> tuple[str, ...]:
+        return tuple(each for each in self.body_fields if f"body:{each}" in self.credentials)
+
+    @cached_property
     def has_key_in_path(self) -> bool:
         return any(each.source == "path" for each in self.key)
 

@@ -249,19 +249,6 @@ class Rule(RouteFields):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def model_post_init(self, _context: Any, /) -> None:
-        """Adds to `ignore` each credential that stands in the query or the body.
-
-        Otherwise a rotated API key would make the retry another request, which is charged again.
-        No two callers are confused by this, since the credential is in the record's id or owner.
-        """
-        if self.credentials_change and self.compare != "none":
-            names = sorted(self.key_scheme.credentials)
-            added = [each for each in names if each.startswith("query:")]
-            if self.compare == "canonical":
-                added += [each.removeprefix("body:") for each in names if each.startswith("body:")]
-            vars(self)["ignore"] = tuple(dict.fromkeys((*self.ignore, *added)))
-
     def with_changes(self, **changes: Any) -> Self:
         """A changed copy. Unlike `model_copy`, it does not carry the cached properties over."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from proxy.core.decision import Step, Whose, decide
 from proxy.core.records import Record
 from proxy.core.transitions import DOUBTFUL, Event, State, after
-from proxy.rules.accounts import request_digest
+from proxy.rules.accounts import needs_request_digest, request_digest
 from proxy.rules.identity import FoundKey
 from tests.proof.model import explore
 from tests.rules.support import UUID, identity, key_scheme, rule
@@ -77,7 +77,7 @@ class Model:
     def _go_on(self, world, number, request):
         who, rows = self.senders[request.sender], dict(world.rows)
         own, found = rows.get(who.id), FoundKey(who.scheme, who.mark, who.key, who.sources)
-        digest = request_digest(found, b"the request")
+        digest = request_digest(found, b"the request") if needs_request_digest(found) else None
         rival = next((r for at, r in rows.items() if at != who.id and r.digest == digest), None)
         next_phase = dict(pairwise(self.phases)).get(request.phase)
 

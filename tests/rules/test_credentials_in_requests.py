@@ -1,9 +1,5 @@
 """A credential in the query or the body is no part of what makes a retry the same request."""
 
-import pytest
-
-from tests.rules.support import key_scheme, rule
-
 
 async def test_a_rotated_credential_in_the_query_or_the_body_is_not_charged_again(start, backend):
     routes = [
@@ -29,15 +25,9 @@ async def test_a_rotated_credential_in_the_query_or_the_body_is_not_charged_agai
     assert len(backend.ledger) == 6
 
 
-@pytest.mark.parametrize(
-    ("fields", "expected"),
-    [
-        ({"ignore": ["at", "query:key"]}, ("at", "query:key", "token")),
-        ({"compare": "bytes"}, ("query:key",)),
-        ({"compare": "none"}, ()),
-        ({"credentials_change": False}, ()),
-    ],
-)
-def test_only_credentials_that_may_change_are_ignored(fields, expected):
-    scope = "query:key body:token query:shop header:x-key query:mode_key"
-    assert rule(key_scheme(scope, namespace="query:mode_key"), **fields).ignore == expected
+async def test_a_record_keeps_this_check_after_its_credential_has_left_the_scope(start, backend):
+    old = await start(routes=[{"path": "/payments", "scope": "query:api_key"}])
+    assert (await old.pay("k", path="/payments?api_key=old")).status == 201
+    new = await start(routes=[{"path": "/payments", "scope": "header:X-Account"}])
+    retry = await new.pay("k", path="/payments?api_key=new", headers={"X-Account": "a"})
+    assert (retry.code, len(backend.ledger)) == ("caller_changed", 1)
