@@ -272,9 +272,10 @@ class Advisor:
             return Advice(f"The backend gave no response: {result}.")
         status = result.status
         why = f"The backend answered the sample with {status}, which the rule does not store."
-        if 300 <= status < 400:
+        if status < 400 and not (self.rule and status in self.rule.store_statuses):
             why += " If that is how it says paid, a retry would be charged again."
-            return self._advice(why, f"store_statuses: [2xx, {status}]")
+            statuses = "2xx" if status < 300 else f"2xx, {status}"
+            return self._advice(why, f"store_statuses: [{statuses}]")
         return Advice(
             f"{why} Check its credential and its body, and put {KEY} in any value that must be new "
             "for each payment."

@@ -243,6 +243,7 @@ async def test_a_probe_that_outlasts_the_retry_is_judged_by_its_result(play, bac
         ({"key": "header:X-Key"}, reset, "key_missing", "key: header:Idempotency-Key", 0),
         ({}, answer(401), "with 401", None, 1),
         ({"store_statuses": "2xx"}, answer(303), "with 303", "store_statuses: [2xx, 303]", 1),
+        ({"store_statuses": 200}, answer(201), "charged again", "store_statuses: [2xx]", 1),
         ({}, reset, "gave no response", None, 1),
     ],
 )
