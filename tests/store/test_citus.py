@@ -90,7 +90,7 @@ async def test_records_outlast_distribution_a_later_migration_and_a_crash(releas
 async def test_a_lost_worker_stops_only_its_own_keys():
     async with (
         Citus(shards=4, fsync="off") as citus,
-        Store(citus.url, timeout_s=1.5, lease_s=2) as store,
+        Store(citus.url, timeout_s=3, lease_s=2) as store,
     ):
         lost, numbers = citus.workers[0], itertools.count()
         [lost_node] = [

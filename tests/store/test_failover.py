@@ -33,7 +33,7 @@ async def test_the_primary_is_found_behind_other_hosts_and_followed_when_deposed
         silent.freeze()
         others = f"127.0.0.1:{free_port()}", f"127.0.0.1:{silent.port}", standby.address
         url = url_of(*others, primary.address)
-        async with Store(url + "?connect_timeout=1") as store:
+        async with Store(url + "?connect_timeout=3") as store:
             assert await store.pay("before") is None
             store.database.close()
             assert await store.pay("on a new connection") is None

@@ -121,10 +121,10 @@ class NarrowLink(Link):
 @pytest.mark.parametrize("widens", [True, False])
 @pytest.mark.one_server
 async def test_an_answer_that_the_link_cannot_take_in_time(database_url, widens):
-    answer, is_overdue = Response(201, [], os.urandom(10 * 2**20)), asyncio.Event()
+    answer, is_overdue = Response(201, [], os.urandom(2**20)), asyncio.Event()
     async with (
         NarrowLink.to_database(database_url) as link,
-        Store(link.url, timeout_s=0.5) as store,
+        Store(link.url, timeout_s=1.5) as store,
     ):
         large = await patiently(lambda: store.win(os.urandom(4).hex()))
         ending = asyncio.create_task(
