@@ -14,8 +14,7 @@ On plain Postgres there is a single node, number 0, and nothing is rewritten.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from proxy.background import Job
@@ -59,8 +58,6 @@ class Nodes(Database):
         self._learned_at = 0.0  # When that map was asked for. It is 0 until `learn` has succeeded.
         self._placement: Placement | None = None
         self._rewritten: dict[tuple[Statement, int, int | None], Statement] = {}
-        self.look_for_pause: Callable[[int], Awaitable[None]] | None = None  # Pause sets it.
-        self.clock.look_for_pause = partial(self._look_for_pause, 0)
 
     def server(self, node: int) -> Database:
         return self.workers.get(node, self) if node else self
@@ -87,10 +84,9 @@ class Nodes(Database):
         """Runs a statement. If its records are on several nodes, each node commits by itself."""
         if not self._learned_at:
             await self.learn()
-        if not (isinstance(sql, Statement) and self._is_routed(sql)):
-            return await super().fetch(sql, *arguments, timeout_s=timeout_s)
         give_up = time.monotonic() + (timeout_s or self.timeout_s) / 2
-        while True:
+        # A new map may show that the statement's tables are no longer sharded.
+        while isinstance(sql, Statement) and self._is_routed(sql):
             calls = self._split_by_node(sql, arguments)
             try:
                 found = [await at.fetch(*call, timeout_s=timeout_s) for at, call in calls]
@@ -99,6 +95,7 @@ class Nodes(Database):
                 await self._catch_up()
                 if time.monotonic() > give_up:
                     raise
+        return await super().fetch(sql, *arguments, timeout_s=timeout_s)
 
     async def fetch_at_once(
         self,
@@ -112,7 +109,7 @@ class Nodes(Database):
             await self.learn()
         node: Database = self
         statement = (sql, *arguments)
-        if self._placement and isinstance(sql, Statement) and self._is_routed(sql):
+        if isinstance(sql, Statement) and self._is_routed(sql):
             [(node, statement), *others] = self._split_by_node(sql, arguments)
             if others:
                 raise Misplaced("a shard moved while its records were queued")
@@ -144,9 +141,7 @@ class Nodes(Database):
                 failures.append(error)
                 return []
 
-        nodes = [node for node in self.workers if needs_all or not self.is_lost(node)] or list(
-            self.workers
-        )
+        nodes = [n for n in self.workers if needs_all or not self.is_lost(n)] or list(self.workers)
         found = await asyncio.gather(*(ask(*self._call_on(sql, arguments, node)) for node in nodes))
         if any(isinstance(each, Misplaced) for each in failures):
             await self._catch_up()
@@ -156,15 +151,9 @@ class Nodes(Database):
 
     def jobs(self) -> list[Job]:
         return [
-            Job(self.look_at_clock, every_s=1, rest=0, for_each=self.node_numbers),
+            Job(lambda n: self.server(n).clock.look(), 1, rest=0, for_each=self.node_numbers),
             Job(self.learn, every_s=5, rest=0),
         ]
-
-    async def look_at_clock(self, node: int) -> None:
-        if node == 0:
-            await self.clock.look()
-        elif worker := self.workers.get(node):
-            await worker.clock.look()
 
     async def learn(self) -> None:
         """Reads where the shards are."""
@@ -210,16 +199,12 @@ class Nodes(Database):
                 worker.pool.add_settings(_WORKER)
                 worker.pool.pooler = own.pooler and not node
                 clock = Clock(node, worker.run, self.run, self.lease_s)
-                clock.look_for_pause = partial(self._look_for_pause, node)
+                clock.look_for_pause = self.clock.look_for_pause
                 worker.clock = clock if node else self.clock
             elif place != self._places[node]:
                 worker.close()
             worker.pool.address = address
         self._places = places
-
-    async def _look_for_pause(self, node: int) -> None:
-        if self.look_for_pause:
-            await self.look_for_pause(node)
 
     async def _catch_up(self) -> None:
         await asyncio.sleep(_AFTER_A_MOVE_S)

@@ -84,7 +84,7 @@ class Clock:
         self.is_known = False
         # The server's epoch while there is no pause, and how to find it out. See pause.py.
         self.epoch: str | None = None
-        self.look_for_pause: Callable[[], Awaitable[None]] | None = None
+        self.look_for_pause: Callable[[int], Awaitable[object]] | None = None
         self._node, self._ask_node, self._ask_history = node, ask_node, ask_history
         self._lease_s = lease_s
         self._offset, self._history = Offset(0, 0), StepHistory()
@@ -98,7 +98,7 @@ class Clock:
         if names and not self.is_known:
             await self.look()
         if self.epoch is None and self.look_for_pause and "clock_epoch" in names:
-            await self.look_for_pause()
+            await self.look_for_pause(self._node)
 
     def bind(self, sql: str | Statement, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Returns the text and all the arguments, including the clock's, for the driver."""

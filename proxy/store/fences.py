@@ -67,8 +67,6 @@ class Fences:
         left_s = {
             record_id: seconds or _OPEN_CHECK_S for record_id, seconds in self._pause.sift(rows)
         }
-        if pauses_seen != self._pause.pauses_seen:  # The records behind them may yet be put back.
-            return 0
 
         unneeded, check_in_s = {}, {}
         for fence_id, attempt, its_marks, listed in fences:
@@ -81,8 +79,11 @@ class Fences:
             await self._database.fetch(
                 *SQL["postpone"](ids=later, fence_id=later, check_in_s=list(check_in_s.values()))
             )
-        if not (gone := list(unneeded)):
+        # Records and schemes may yet be put back. On Citus, the statements above have not shown
+        # whether the coordinator, which holds the schemes, has lost commits.
+        if not unneeded or await self._pause.look() or pauses_seen != self._pause.pauses_seen:
             return 0
+        gone = list(unneeded)
         statement = SQL["remove"](ids=gone, fence_id=gone, attempt=list(unneeded.values()))
         return len(await self._database.fetch(*statement))
 

@@ -9,11 +9,12 @@ import asyncio
 import math
 import pickle
 import zlib
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from itertools import chain
 from typing import Literal, NamedTuple
 from uuid import UUID, uuid4, uuid5
 
@@ -200,23 +201,13 @@ class History:
         repair = self._repairs.setdefault(node, _Repair())
         # The running attempts are looked up first. One that ends meanwhile is then in the memory.
         running = [_Entry(claim) for claim in self._running.values()]
-        found = [
-            each
-            for start in range(0, len(running), MAX_ROWS)
-            for each in await self._look_up(node, running[start : start + MAX_ROWS])
-        ]
-        await self._put_back([entry for entry, verdict in found if verdict == "lost"], repair)
-        unclear = [entry for entry, verdict in found if verdict == "unclear"]
-
-        may_have_gap = self.memory.dropped_expire_at > steady_time()
-        for batch in self.memory.batches():
+        unclear: list[_Entry] = []
+        oldest: list[tuple[_Entry, _Verdict]] = []
+        for batch in chain(_in_batches(running), self.memory.batches()):
             found = await self._look_up(node, batch)
-            # Commits are lost from some moment on. If the oldest survived, so did all before it.
-            telling = [each for each in found if each[1] in ("kept", "lost")]
-            if may_have_gap and telling:
-                may_have_gap, (oldest, verdict) = False, telling[0]
-                if verdict == "lost":
-                    await self._begin(repair, oldest.claim, oldest.ended_at)
+            if not oldest:
+                oldest = [(e, v) for e, v in found if e.ended_at and v in ("kept", "lost")]
+                await self._note_any_gap(oldest, repair)
             await self._put_back([entry for entry, verdict in found if verdict == "lost"], repair)
             unclear += [entry for entry, verdict in found if verdict == "unclear"]
         if repair.loss:
@@ -230,12 +221,21 @@ class History:
             log.error("the database lost commits", keys=loss.keys, cause=str(loss), cure=cure)
         del self._repairs[node]
 
+    async def _note_any_gap(self, oldest: list[tuple[_Entry, _Verdict]], repair: _Repair) -> None:
+        """Stops payments if claims that were dropped from the memory may be lost too."""
+        # A server loses commits from some moment on, so if the oldest survived, so did all before
+        # it. When Citus copies or moves shards, each has a moment of its own.
+        telling = oldest if self._database.moves else oldest[:1]
+        lost = [entry for entry, verdict in telling if verdict == "lost"]
+        if lost and self.memory.dropped_expire_at > steady_time():
+            await self._begin(repair, lost[0].claim, lost[0].ended_at)
+
     async def _look_up(self, node: int, batch: list[_Entry]) -> list[tuple[_Entry, _Verdict]]:
         """Judges the entries whose records belong on this node, and rewrites the fences there."""
         await asyncio.sleep(0)  # A batch may need no statement, and must not hold up the loop.
         database = self._database
         rows: dict[bytes, Row] = {}
-        decisions: dict[bytes, list[Row]] = {}
+        decisions: dict[bytes, list[Row]] = defaultdict(list)
         # One that expires within the pause is free by the time that a retry could be forwarded.
         batch = [each for each in batch if each.expires_at > steady_time() + PAUSE_S]
         await self._fences.put_back(node, [each.claim for each in batch])
@@ -244,19 +244,13 @@ class History:
             rows = {row["id"]: row for row in await database.fetch(*SQL["read_records"](ids=ids))}
         if ids := [each.claim.id for each in batch if not _is_kept(each, rows.get(each.claim.id))]:
             for row in await database.fetch(*SQL["read_decisions"](ids=ids)):
-                decisions.setdefault(row["record_id"], []).append(row)
+                decisions[row["record_id"]].append(row)
         now = database.server(node).clock.predicted()
         return [
-            (
-                each,
-                self._judge(each, rows.get(each.claim.id), decisions.get(each.claim.id, ()), now),
-            )
-            for each in batch
+            (e, self._judge(e, rows.get(e.claim.id), decisions[e.claim.id], now)) for e in batch
         ]
 
-    def _judge(
-        self, entry: _Entry, row: Row | None, decisions: Sequence[Row], now: float
-    ) -> _Verdict:
+    def _judge(self, entry: _Entry, row: Row | None, decisions: list[Row], now: float) -> _Verdict:
         claim, policy = entry.claim, entry.claim.policy
         if _is_kept(entry, row):
             return "kept"
@@ -281,8 +275,7 @@ class History:
         return "unclear" if now - claim.claimed_at > traced_s else "lost"
 
     async def _put_back(self, entries: list[_Entry], repair: _Repair) -> None:
-        for start in range(0, len(entries), MAX_ROWS):
-            part = entries[start : start + MAX_ROWS]
+        for part in _in_batches(entries):
             part = [each for each in part if each.ended_at or each.claim.attempt in self._running]
             if not part:
                 continue
@@ -313,11 +306,12 @@ class History:
 
     async def _begin(self, repair: _Repair, lost: Claim, gap_ends_at: float | None = None) -> None:
         """Stores the loss before any claim goes back, since that would hide it from a new check."""
-        known, now = repair.loss, datetime.now(UTC)
+        known = repair.loss
         if known and (known.uncovered_until or not gap_ends_at):
             return
         statement = SQL["last_kept"](id=lost.id, before=lost.claimed_at)
         [[kept_at]] = await self._database.fetch(*statement)
+        now = datetime.now(UTC)
         loss = Loss(
             known.loss if known else uuid4(),
             now,
@@ -343,6 +337,10 @@ class History:
         await self._database.fetch(
             *SQL["audit"](id=loss.first_record, entry=entry, loss=loss.loss, **columns)
         )
+
+
+def _in_batches(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+    return (entries[start : start + MAX_ROWS] for start in range(0, len(entries), MAX_ROWS))
 
 
 def _is_kept(entry: _Entry, row: Row | None) -> bool:

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from proxy.background import Job
 from proxy.errors import Unavailable
@@ -40,7 +41,7 @@ async def _nothing(*_: object) -> None:
 class Pause:
     def __init__(self, database: Nodes) -> None:
         self._database = database
-        database.look_for_pause = self._look_unless_open
+        database.clock.look_for_pause = partial(self.look, unless_open=True)
         self.seconds = PAUSE_S
         self.pauses_seen = 0  # How often a statement has met a pause. See `require_none_since`.
         self.changes = 0  # How often an epoch has changed.
@@ -75,10 +76,14 @@ class Pause:
         if pauses_seen != self.pauses_seen:
             raise Unavailable("payments are paused, since the database may have lost commits")
 
-    async def look(self, node: int = 0) -> bool:
-        """Asks the database now. True if the pause is on."""
+    async def look(self, node: int = 0, *, unless_open: bool = False, **limits: Any) -> bool:
+        """Asks the database now. True if the pause is on. `limits` are for `Database.run`."""
         async with self._locks[node]:
-            return await self._look(node, self._database.server(node).run)
+            server = self._database.server(node)
+            # For a node that has just lost its last shard, the coordinator would answer instead.
+            if node not in self._database.node_numbers() or (unless_open and server.clock.epoch):
+                return False
+            return await self._look(node, partial(server.run, **limits))
 
     async def epoch_of(self, node: int) -> str:
         [[epoch]] = await self._database.server(node).fetch(*SQL["epoch"]())
@@ -93,21 +98,15 @@ class Pause:
 
     async def _watch(self, node: int) -> bool:
         server = self._database.server(node)
-        # A bulky statement's timeout is not taken for an outage, and nor should this short one be.
-        limit_s = min(_LOOK_TIMEOUT_S, server.timeout_s)
+        if node and server.is_down:
+            await self._database.learn()  # Its standby may have taken over at another address.
         try:
-            async with self._locks[node]:
-                await self._look(node, partial(server.run, timeout_s=limit_s, is_bulky=True))
+            # A bulky statement's timeout is not taken for an outage, nor should this short one be.
+            await self.look(node, timeout_s=min(_LOOK_TIMEOUT_S, server.timeout_s), is_bulky=True)
         except Overdue:
             server.close()  # The idle connections lead to the same silent server.
             return True
         return False
-
-    async def _look_unless_open(self, node: int) -> None:
-        server = self._database.server(node)
-        async with self._locks[node]:
-            if server.clock.epoch is None:
-                await self._look(node, server.run)
 
     async def _look(self, node: int, ask_node: Callable[..., Awaitable[list[Row]]]) -> bool:
         """Opens or closes the node for this worker. True if the pause is on for everyone."""

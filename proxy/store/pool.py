@@ -139,9 +139,13 @@ class Pool:
             try:
                 async with asyncio.timeout(limit_s):
                     session = await self._connect_to(host)
-            except DATABASE_ERRORS as error:
-                errors.append(error)
+            except BaseException as error:
+                # Also if the caller gives up first, as the look for a pause does. It would
+                # otherwise wait for the same silent host each time, and miss the pause.
                 self.prefer_host_after(host)
+                if not isinstance(error, DATABASE_ERRORS):
+                    raise
+                errors.append(error)
             else:
                 self._first_host = session.host = host
                 return session

@@ -64,6 +64,17 @@ async def test_nobody_is_charged_twice(start, backend, operation):
             await proxy.stop()
 
 
+async def test_a_statement_with_an_old_map_finds_that_it_now_goes_to_the_coordinator():
+    """An unexpected error in a job would end the worker, and with it the memory of its claims."""
+    async with (
+        rig_citus.Citus(workers=1, shards=2, fsync="off") as citus,
+        Store(citus.url) as store,
+    ):
+        claim = await store.win("key")
+        await OPERATIONS["undistribute"](citus)
+        assert [each.id for each in await store.search.details([claim.id])] == [claim.id]
+
+
 async def test_the_map_of_the_shards_is_never_read_in_part():
     """For some milliseconds after the commit, the table's name still leads to the old table."""
     async with rig_citus.Citus(shards=4, fsync="off") as citus, Store(citus.url) as store:

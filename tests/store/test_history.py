@@ -26,6 +26,8 @@ from tests.store.support import (
     keys,
     new_claim,
     paid,
+    patiently,
+    reaches,
     running_jobs_of,
     states,
     success,
@@ -33,6 +35,7 @@ from tests.store.support import (
 )
 
 pytestmark = pytest.mark.one_server
+needs_citus = pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
 
 _TABLES = ("records", "audit", "epochs", "losses", "route_tables")
 _STOP_PAYMENTS = """
@@ -283,6 +286,19 @@ async def test_a_loss_beyond_memory_outlasts_its_worker_until_an_operator_resume
         assert await newcomer.history.resume("alice", "again") == []
     audited = "SELECT actor, reason FROM idempotency_audit WHERE action = 'resume'"
     assert await sql(database_url, audited) == [("alice", "checked")]
+
+
+async def test_the_look_for_a_pause_gets_past_a_silent_host_by_itself(database_url):
+    """Other work would get there too, but only after a share of `database.timeout`."""
+    async with Link.to_database(database_url) as old, Link.to_database(database_url) as new:
+        url = old.url.replace(f":{old.port}", f":{old.port},127.0.0.1:{new.port}")
+        async with Worker(url) as worker:
+            restore = await back_up(database_url)
+            await worker.forward("paid")
+            old.freeze()
+            await restore()
+            async with running_jobs_of(worker.pause):
+                await reaches(database_url, "paid", "in_doubt")
 
 
 def test_the_memory_is_bounded_in_bytes_too():
@@ -570,7 +586,7 @@ async def test_a_backup_from_before_the_migration_stops_claims_until_it_is_migra
     assert await worker.state_of("paid") is State.IN_DOUBT
 
 
-@pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
+@needs_citus
 async def test_one_citus_node_forgets_by_itself():
     async with citus_rig.Citus(shards=4, fsync="off") as citus, Worker(citus.url) as worker:
         await asyncio.gather(*map(worker.forward, keys("kept", 20)))
@@ -595,7 +611,7 @@ async def test_one_citus_node_forgets_by_itself():
         await node.crash()  # before the backup's folder is deleted
 
 
-@pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
+@needs_citus
 async def test_claims_are_put_back_on_a_citus_node_that_held_no_shard_before():
     async with citus_rig.Citus(shards=4, fsync="off") as citus, Worker(citus.url) as worker:
         claims = await asyncio.gather(*map(worker.forward, keys("paid", 30)))
@@ -609,7 +625,7 @@ async def test_claims_are_put_back_on_a_citus_node_that_held_no_shard_before():
         assert await states(citus.url) == dict.fromkeys(keys("paid", 30), "in_doubt")
 
 
-@pytest.mark.skipif(not citus_rig.is_installed(), reason=citus_rig.MISSING)
+@needs_citus
 async def test_claims_are_put_back_if_their_shard_has_left_the_node_that_lost_them():
     async with citus_rig.Citus(shards=4, fsync="off") as citus, Worker(citus.url) as worker:
         await unpaused(worker)
@@ -628,3 +644,60 @@ async def test_claims_are_put_back_if_their_shard_has_left_the_node_that_lost_th
         found = await states(citus.url)
         assert {key for key, state in found.items() if state == "in_doubt"} == lost
         await node.crash()  # before the backup's folder is deleted
+
+
+@needs_citus
+async def test_the_look_for_a_pause_follows_a_citus_node_to_its_new_address():
+    """The job that reads the map of the shards runs less often than a pause lasts."""
+    async with citus_rig.Citus(workers=1, shards=2, fsync="off") as citus, Worker(citus.url) as one:
+        [node] = citus.workers
+        standby = await node.backup()
+        await one.forward("paid")
+        await node.crash()
+        update = (
+            "SELECT citus_update_node(nodeid, nodename, $2) FROM pg_dist_node WHERE nodeport = $1"
+        )
+        await sql(citus.url, update, node.port, standby.port)
+        async with running_jobs_of(one.pause):
+            await reaches(citus.url, "paid", "in_doubt")
+
+
+@needs_citus
+async def test_a_citus_node_that_has_given_up_its_shards_starts_no_pause():
+    async with citus_rig.Citus(shards=1, fsync="off") as citus, Worker(citus.url) as worker:
+        await worker.forward("paid")
+        [drained] = worker.database.workers
+        await citus.move_shard(mode="block_writes")
+        await worker.database.learn()
+        assert not await worker.pause.look(drained)  # Its job is cancelled a moment later.
+
+
+@needs_citus
+async def test_a_fence_stays_if_only_the_coordinator_has_lost_its_scheme(run_with):
+    async with citus_rig.Citus(workers=1, shards=2, fsync="off") as citus, Worker(citus.url) as one:
+        claim, fence_id = replace(new_claim("k"), scheme_mark=await run_with(one, "A")), b"f" * 32
+        assert await one.records.claim(claim) is None
+        assert await one.fences.place(fence_id, claim)
+        await sql(citus.url, "DELETE FROM idempotency_route_tables")
+        await citus.coordinator.restart()
+        assert await patiently(lambda: one.fences.remove_unneeded([fence_id])) == 0
+
+
+@needs_citus
+async def test_a_citus_rewrite_that_outlasts_the_memory_stops_payments():
+    """It copies one shard after another, so an old claim can survive while older ones are lost."""
+    async with (
+        citus_rig.Citus(workers=1, shards=2, fsync="off") as citus,
+        Worker(citus.url, remembers=32) as worker,
+    ):
+        for key in keys("paid", 40):
+            await worker.forward(key)
+        oldest = next(worker.history.memory.batches())[0].claim
+        await sql(citus.url, "DELETE FROM idempotency_records WHERE id <> $1", oldest.id)
+        await citus.reshard(3)
+
+        async def count_losses():
+            return [each for each in await worker.losses() if each[0]]
+
+        async with running_jobs_of(worker.pause):
+            assert await eventually(count_losses) == [(31, True)]
