@@ -311,6 +311,8 @@ class History:
             return
         statement = SQL["last_kept"](id=lost.id, before=lost.claimed_at)
         [[kept_at]] = await self._database.fetch(*statement)
+        if gap_ends_at and self._database.moves:
+            kept_at = None  # Another shard may have been losing claims for longer than this one.
         now = datetime.now(UTC)
         loss = Loss(
             known.loss if known else uuid4(),

@@ -690,8 +690,7 @@ async def test_a_citus_rewrite_that_outlasts_the_memory_stops_payments():
         citus_rig.Citus(workers=1, shards=2, fsync="off") as citus,
         Worker(citus.url, remembers=32) as worker,
     ):
-        for key in keys("paid", 40):
-            await worker.forward(key)
+        _, second, *_ = [await worker.forward(key) for key in keys("paid", 40)]
         oldest = next(worker.history.memory.batches())[0].claim
         await sql(citus.url, "DELETE FROM idempotency_records WHERE id <> $1", oldest.id)
         await citus.reshard(3)
@@ -701,3 +700,5 @@ async def test_a_citus_rewrite_that_outlasts_the_memory_stops_payments():
 
         async with running_jobs_of(worker.pause):
             assert await eventually(count_losses) == [(31, True)]
+        [loss] = [each for each in await worker.history.losses() if each.stops_payments]
+        assert loss.since.timestamp() < second.claimed_at
