@@ -178,8 +178,8 @@ class Nodes(Database):
 
     async def _read_placement(self) -> list[Row]:
         """Returns no rows only if the records are not distributed."""
-        [[is_distributed]] = await self.run(*SQL["is_distributed"]())
-        if not is_distributed:
+        [[was_distributed]] = await self.run(*SQL["was_ever_distributed"]())
+        if not was_distributed:
             return []
         self.pool.add_settings(_COORDINATOR)
         [[table]] = await self.run(*SQL["records_oid"]())

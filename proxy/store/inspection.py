@@ -13,7 +13,7 @@ from proxy.store.citus import Nodes
 from proxy.store.database import Database
 from proxy.store.pause import Pause
 
-SQL = statements.load("inspection")
+SQL = statements.load("inspection") | statements.load("citus")
 
 # All that a proxy needs when someone else migrates. docs/deploying.md grants only these.
 PRIVILEGES = {

@@ -113,8 +113,8 @@ async def _pending(connection: Connection) -> list[Path]:
 
 
 async def _apply_pending(connection: Connection) -> list[str]:
-    [[is_distributed]] = await connection.fetch(*CITUS["is_distributed"]())
-    if is_distributed:
+    [[was_distributed]] = await connection.fetch(*CITUS["was_ever_distributed"]())
+    if was_distributed:
         await _prepare_citus(connection)
     await connection.execute(*SQL["create_table"]())
     files = [file for file in await _pending(connection) if not file.stem.endswith("_index")]
@@ -122,7 +122,8 @@ async def _apply_pending(connection: Connection) -> list[str]:
         for statement in _statements_in(file):
             await connection.execute(statement)
         await connection.execute(*SQL["note_applied"](name=file.stem))
-    if is_distributed:  # New tables are colocated with the records.
+    # New tables are colocated with the records, unless an operator has undistributed those.
+    if was_distributed and await connection.fetch(*CITUS["distribution"]()):
         await _distribute_tables(connection, shards=None)
     return [file.stem for file in files]
 

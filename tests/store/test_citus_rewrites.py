@@ -104,3 +104,12 @@ async def test_a_statement_gives_way_when_a_shard_is_locked():
         with pytest.raises(Contended):
             await store.records._read([new_claim("paid").id])
         await rewriter.close()
+
+
+async def test_a_migration_leaves_undistributed_records_as_they_are(release):
+    async with rig_citus.Citus(workers=1, shards=2, fsync="off") as citus:
+        await OPERATIONS["undistribute"](citus)
+        (release / "9000_note.sql").write_text("ALTER TABLE idempotency_records ADD note text;")
+        async with Store(citus.url) as store:
+            assert "9000_note" in await store.schema.applied_migrations()
+        assert await citus.shards() == {}

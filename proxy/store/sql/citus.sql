@@ -1,7 +1,10 @@
 -- What the store asks of a Citus coordinator.
 
--- name: is_distributed
+-- name: was_ever_distributed
 SELECT to_regproc('idempotency_hold_shards') IS NOT NULL;
+
+-- name: distribution
+SELECT true FROM pg_dist_partition WHERE logicalrelid = to_regclass('idempotency_records');
 
 -- name: records_oid
 -- Citus can replace the table. Until all nodes have committed that, the name still leads to the old

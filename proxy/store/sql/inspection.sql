@@ -22,9 +22,6 @@ FROM (SELECT coalesce(current_setting('neon.timeline_id', true), '') <> '' AS is
 -- name: has_citus
 SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL;
 
--- name: distribution
-SELECT true FROM pg_dist_partition WHERE logicalrelid = to_regclass('idempotency_records');
-
 -- name: role
 WITH lacks (what) AS (
     -- What does not exist yet lacks nothing.
