@@ -116,6 +116,8 @@ def test_a_report_gives_the_same_plan_however_it_was_saved(text):
         ("Straße-1", "B,Settled,for\xa0Straße-1".encode().decode("cp1252") + "\n"),
         ("48213", "B,Settled,订单48213\n"),
         ("48213", "B,Settled,48213:01\n"),
+        ("48213", 'B,Settled,"48213,48214,57"\n'),
+        ("INV 481", "B,INV,481\n"),
         ("2024.10", "B,Settled,2024.10\n"),
         ("INV-2026-03-0042", "B,Settled,WC-INV-2026-03-0042\n"),
         ("Invoice 481 of March", "Invoice 481 ,Settled,p\n"),
@@ -123,6 +125,11 @@ def test_a_report_gives_the_same_plan_however_it_was_saved(text):
 )
 def test_a_bent_or_unclear_row_neither_frees_nor_completes(order, rows):
     assert plan(CLEAN + rows, "A-1", order) == ["complete", "leave"]
+
+
+@pytest.mark.parametrize("last", ["SC,Sett", "Total,WC48213,1,000.00\n"])
+def test_a_damaged_payment_that_begins_like_a_total_stops_releases(last):
+    assert plan(CLEAN + last, "A-1", "48213") == ["complete", "leave"]
 
 
 def test_a_section_above_the_header_is_searched_like_any_other():
@@ -222,6 +229,8 @@ def test_a_row_that_failed_completes_only_if_where_names_its_column():
         ("Note", "Unsuccessful", "leave"),
         *(("Status", each, "complete") for each in ("SentForSettle", "Refunded", "available")),
         ("Type", "Card Not Present", "complete"),
+        ("Processor Response", "No Error", "complete"),
+        ("AVS Response", "Postal code check failed", "complete"),
     ],
 )
 def test_a_row_that_says_the_money_did_not_arrive_completes_nothing(column, cell, action):

@@ -31,6 +31,7 @@ _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?:?")
 _SUMMARY_LABEL = re.compile(
     r"^#|\b((sub)?totals?|sum|summary|count|section|balance|end of)\b|[总合]"
 )
+_FIGURE_OR_CURRENCY = re.compile(r"[-\d., ]+|[A-Z]{3}")
 _DIGIT = re.compile(r"\d")
 
 _reader = partial(csv.reader, skipinitialspace=True)
@@ -136,14 +137,16 @@ class Report:
         raise BadReport(f"line {line}: a quote is never closed. Is the file cut short?")
 
     def _is_summary(self, cells: list[str], *, is_ragged: bool) -> bool:
-        label = folded(next(filter(None, map(cell_value, cells))))
-        if label in _PAYPAL_SUMMARIES and (is_ragged or folded(self.columns[0]) == _PAYPAL_HEADER):
+        first, *rest = filter(None, map(cell_value, cells))
+        label = folded(first)
+        if label in _PAYPAL_SUMMARIES and folded(self.columns[0]) == _PAYPAL_HEADER:
             return True
-        is_total = _TOTAL.fullmatch(label) is not None
         if not is_ragged:
-            return is_total and not all(map(cell_value, cells))
-        if is_total or (len(cells) < len(self.columns) and _SUMMARY_LABEL.search(label)):
+            return bool(_TOTAL.fullmatch(label)) and not all(map(cell_value, cells))
+        if len(cells) < len(self.columns) and _SUMMARY_LABEL.search(label):
             return True
+        if rest and (label in _PAYPAL_SUMMARIES or _TOTAL.fullmatch(label)):
+            return all(map(_FIGURE_OR_CURRENCY.fullmatch, rest))  # or else it is a damaged payment
         # A section's heading is words on a line of their own, and not what is left of a row.
         is_words = " " in label or not _DIGIT.search(label)
         is_whole = not self.ends_in_mid_line and set(label).isdisjoint(SEPARATORS)

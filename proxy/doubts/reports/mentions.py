@@ -22,7 +22,8 @@ _SHORTEST_START = 12  # A cell that is this much of a value's start may be that 
 _WORD = re.compile(r"[^\W_]+")
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[/.]\d\d?[/.](\d\d)?\d\d"
 _TIME = r"\d\d?:\d\d[\d:.]*( ?[+-]\d\d:?\d\d)?( ?[a-z]{1,4})?"
-_DATE_TIME_OR_AMOUNT = re.compile(rf"({_DATE})([ t]{_TIME})?|{_TIME}|-?[\d,.]*[.,]\d\d")
+_AMOUNT = r"-?(\d+\.|\d{1,3}([,.]\d{3})*[.,])\d\d"
+_DATE_TIME_OR_AMOUNT = re.compile(rf"({_DATE})([ t]{_TIME})?|{_TIME}|{_AMOUNT}")
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _OVERWRITTEN = re.compile(
@@ -68,8 +69,9 @@ class Mentions:
         for form in _bare_forms(cell) | _bare_forms(unprefixed):
             self.seen.update(self._by_bare_form.pop(form, ()))
         self._note_words(cell)
-        for word in _WORD.finditer(cell) if self._by_start else ():  # after a prefix
-            self._note_start(cell[word.start() :])
+        text = folded(cell)
+        for word in _WORD.finditer(text) if self._by_start else ():  # after a prefix
+            self._note_start(text[word.start() :])
 
     def note_row(self, cells: Sequence[str]) -> None:
         """A whole row, since a value may have slipped into another column, or into a remark."""
@@ -77,13 +79,17 @@ class Mentions:
         for exponent in _EXPONENT.findall(text):
             self.seen.update(self._by_bare_form.pop(f"e+{exponent}", ()))
         if any(self._by_rarest_word.keys() & words for words in _phrases(text)):
+            others = []
             for cell in map(cell_value, cells):
                 # Order 12 does not stand in 2026-03-12, though order 2024.10 does in 2024.10.
-                is_figure = _DATE_TIME_OR_AMOUNT.fullmatch(folded(cell)) is not None
-                self._note_words(cell, only_whole=is_figure)
+                if _DATE_TIME_OR_AMOUNT.fullmatch(folded(cell)):
+                    self._note_words(cell, only_whole=True)
+                else:
+                    others.append(cell)
+            self._note_words(" ".join(others))  # A separator may have split a value in two.
         for cell in cells if self._by_start else ():
             if len(cell) >= _SHORTEST_START - 1:
-                self._note_start(cell_value(cell))
+                self._note_start(folded(cell_value(cell)))
 
     def _note_words(self, cell: str, *, only_whole: bool = False) -> None:
         """Finds a value that stands between any punctuation, as 48213 does in WC-48213."""
@@ -94,9 +100,8 @@ class Mentions:
                     if phrase == text or (not only_whole and phrase in text):
                         self.seen.add(value)
 
-    def _note_start(self, cell: str) -> None:
-        start = folded(cell).rstrip(".…")
-        values = self._by_start.get(_start_of(folded(cell)), ())
+    def _note_start(self, folded_text: str) -> None:
+        start, values = folded_text.rstrip(".…"), self._by_start.get(_start_of(folded_text), ())
         self.seen.update(each for each in values if folded(each).startswith(start))
 
 
