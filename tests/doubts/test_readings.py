@@ -97,6 +97,7 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
     assert verdict_of({"results": []}, pick="results") == "absent"
     assert verdict_of([{"status": "failed"}, {"status": "paid"}], pick="*") == "found"
     assert verdict_of(b"[" * 900 + b"1" + b"]" * 900) in ("found", "unclear")
+    assert verdict_of(b"[" * 60 + b'{"status": "failed"}' + b"]" * 60) == "unclear"
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,7 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
         ({"id": 1, "status": "complete", "payment_status": "unpaid"}, "unclear"),
         ({"payment": {"id": 1, "status": "COMPLETED"}}, "found"),
         ({"data": [{"status": "failed"}, {"status": "paid"}]}, "found"),
+        ({"order": {"id": 1, "shipment": {"status": "pending"}}}, "found"),
         ({"amount": 1, "address": {"state": "CA"}}, "found"),
         ({"id": 1, "shipment": {"status": "pending"}, "refund_status": "failed"}, "found"),
     ],
@@ -169,6 +171,7 @@ def test_not_found_needs_the_whole_answer():
     assert verdict(["paid", "void"], has_more=True) == "found"
     assert verdict(["void", "paid"]) == verdict(["declined", "paid"]) == "unclear"
     assert verdict([], links=[{"rel": "self", "href": "/next"}], cursor="") == "absent"
+    assert verdict([], has_more=False, cursor="c") == verdict([], cursor={"size": 5}) == "absent"
     for more in (
         {"has_more": True},
         {"next": "/2"},

@@ -30,9 +30,8 @@ _LINK_TO_NEXT = re.compile(rb""";\s*rel\s*=\s*(["'][^"']*?\b)?next\b""", re.IGNO
 _ERROR_MEMBERS = ("error", "errors")
 _OTHER_STATUS = re.compile(r"(payment|transaction)?(status|state)|result(code)?|outcome")
 _ENVELOPES = frozenset({"data", "attributes"})
-# Square's `cursor` is there only if another page follows.
 _NEXT_PAGE = re.compile(
-    r"has(more|next).*|cursor|(@odata\.)?next(page)?(cursor|token|offset|url|uri|link)?"
+    r"has(more|next).*|(@odata\.)?next(page)?(cursor|token|offset|url|uri|link)?"
 )
 
 
@@ -202,7 +201,8 @@ def _why_not_paid(item: Any) -> str | None:
     if _is_empty(item):
         return "an empty item"
     if isinstance(item, list):  # It is stored whole, if one of its members looks paid.
-        return _why_not_paid(item[0]) if all(map(_why_not_paid, item)) else None
+        reasons = [_why_not_paid(each) for each in item]
+        return reasons[0] if all(reasons) else None
     if not all(_is_empty(each) for name in _ERROR_MEMBERS for each in _at(item, [name])):
         return "an item with an error"
     words = _status_words(item)
@@ -219,13 +219,15 @@ def _other_meanings(item: Any) -> set[str]:
 
     Only known words count here, since a nested `state` may as well be part of an address.
     """
-    is_wrapper = not _shows_operation(item)
-    return {
-        meaning
+    # A payment's own parts, such as its shipment, have a status that is not the payment's.
+    max_depth = 0 if _shows_operation(item) else 1
+    words = [
+        value
         for path, value in scalars(item)
         if path and _OTHER_STATUS.fullmatch(path[-1]) and path[0] not in STATUS_MEMBERS
-        if (is_wrapper or _ENVELOPES.issuperset(path[:-1])) and (meaning := meaning_of_word(value))
-    }
+        if sum(name not in _ENVELOPES for name in path[:-1]) <= max_depth
+    ]
+    return {meaning for meaning in map(meaning_of_word, words) if meaning}
 
 
 def _shows_operation(item: Any) -> bool:
@@ -245,6 +247,10 @@ def _has_next_page(document: Any) -> bool:
     """
     if isinstance(document, list):
         return any("next" in _at(each, ["rel"]) for each in document)
+    # Square sends a `cursor` only if another page follows. Others always do, and say `has_more`.
+    has_cursor = any(each and isinstance(each, str) for each in _at(document, ["cursor"]))
+    if has_cursor and not _at(document, ["has_more"]):
+        return True
     return isinstance(document, dict) and any(
         not _is_empty(part) if _NEXT_PAGE.fullmatch(plain_word(name)) else _has_next_page(part)
         for name, part in document.items()
