@@ -44,7 +44,7 @@ def _names(*patterns: str) -> re.Pattern[str]:
 
 
 # A name that ends in one of these is a caller's, whatever it begins with. Examples are
-# x-signature-merchant-id, x-trace-user and the cookie of a Rails application called Time.
+# x-signature-merchant-id, x-trace-user and _time_session, a Rails application's cookie.
 _ENDS_WITH_A_CALLER = _names(
     r"^(?!sec-).*(user|account|merchant|tenant|customer|certificate)[-_]?(id|name)?$|^_.*_session$"
 )
@@ -53,10 +53,11 @@ _ENDS_WITH_A_CALLER = _names(
 _NEVER = _names(
     # One-time values. But x-hmac-access-key names the signer, and sign_in_token is a credential.
     r"(signature|<sign?>(?![-_]in>)|hmac)(?!.*(key|user|client))",
-    r"nonce|one-?time|<t?otp|<dpop>|(mfa|2fa|waf|postman)[-_]token|captcha|turnstile",
+    r"nonce|one-?time|<t?otp(code|token)?>|<dpop>|(mfa|2fa|waf|postman)[-_]token|captcha|turnstile",
     r"csrf|xsrf|forgery|verification-?token|authenticity|<form[-_](key|token)",
     # The key, the client program and the connection.
-    r"idempoten|user[-_]?agent|^sec-|<(client|user|customer)?ip(v[46])?>|(ssl|tls)[-_]session",
+    r"idempoten|user[-_]?agent|^sec-|<(client|user|customer)?ip(v[46])?>",
+    r"(ssl|tls)[-_]session|<ja[34]|tls[-_]fingerprint",
     # Times, traces and retry counters.
     r"<(date|time)>|<ts$|time$|time(stamp|out|zone)>",
     r"trace|<span(?!ish)|telemetry|retry|retrie[sd]|attempt",
@@ -84,7 +85,7 @@ _KNOWN_TO_CHANGE = _names(
     r"<(flow|activity|log|execution)-?id$|(sent|received)-at$|deadline|<tr(y|ies)>|receive-count",
     # Forwarding, by proxies, meshes and CDNs.
     r"forwarded|<via$|cdn-loop|^x-(original|envoy|azure|arr|fd|vercel|varnish|amz-cf|appengine)",
-    r"^x-(kong|nf|akamai|railway|waws|amzn-tls)-|(ssl|tls)-(cipher|protocol|version)|<ja[34]",
+    r"^x-(kong|nf|akamai|railway|waws|amzn-tls)-|(ssl|tls)-(cipher|protocol|version)",
     r"^(cf|cloudfront|fastly|fly|akamai|l5d|heroku)-|^x-(request|queue)-start$|^x-(timer|scheme)$",
     r"^max-forwards$|<port>|remote[-_]addr|^x-cf-instance|rate-?limit",
     # What SDKs count and measure.

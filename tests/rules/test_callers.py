@@ -41,7 +41,7 @@ def differing(first, retry, key="order-1", its_rule=DEFAULT):
     x-auth-request-email x-ssl-client-dn remote-user x-org-id x-shopper-reference x-buyer-id
     x-payer-id psu-id x-mch-id x-shopname x-client-name x-client-cn x-ssl-fingerprint x-pwd x-ticket
     x-signature-merchant-id x-signature-account tpp-signature-certificate x-trace-user-id
-    x-idempotency-tenant x-ts-api-key x-mfa-session x-retrieval-key""".split(),  # noqa: SIM905
+    x-idempotency-tenant x-ts-api-key x-mfa-session x-retrieval-key x-otpbank-api-key""".split(),  # noqa: SIM905
 )
 def test_a_header_that_says_who_is_calling_counts(name):
     assert differing(TOKEN | {name: "a"}, TOKEN | {name: "b"}) == name
@@ -64,7 +64,7 @@ def test_a_header_that_says_who_is_calling_counts(name):
     x-aws-waf-token x-useragent x-userip x-sent-at x-try-count upstash-retried x-request-deadline
     x-aws-sqsd-receive-count x-flow-id x-ms-activity-id ms-cv uberctx-a max-forwards x-ssl-cipher
     x-amzn-tls-version x-ja3-fingerprint x-haproxy-unique-id x-content-sha256 sec-fetch-user
-    """.split(),  # noqa: SIM905
+    x-client-ja3-fingerprint x-client-tls-fingerprint""".split(),  # noqa: SIM905
 )
 def test_what_changes_between_honest_retries_never_counts(name):
     assert not differing({name: "1"}, {name: "2"}) and not differing({}, {name: "2"})
