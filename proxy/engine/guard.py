@@ -84,7 +84,7 @@ class Guard:
     async def look_up(self, rule: Rule, identity: Identity, corrections: int) -> Record:
         """The caller's record on a route with this `lookup`. Raises Problem or Unavailable."""
         pauses_seen = self._store.pause.pauses_seen
-        found = {each.id: each for each in await find(self._store, identity)}
+        found = {each.id: each for each in await find_without_claiming(self._store, identity)}
         # An id says nothing of its route, so the same key may have been used on another.
         router, records = self._store.route_tables.routing.router, []
         for details in await self._store.search.details(list(found)):
@@ -112,7 +112,7 @@ class Guard:
         must_look = identity.others and not all(each.is_active for each in identity.others)
         if is_likely_retry or is_over_quota or must_look or identity.if_absent:
             record = await self._find(guarded)
-            if record is None and is_likely_retry:
+            if record is None and (is_likely_retry or identity.if_absent):
                 record = await find_same_request(store, guarded)
             if record:
                 guarded.has_met_record = True
@@ -215,6 +215,14 @@ async def find(store: Store, identity: Identity) -> list[Record]:
     if records := [each for each in found if not each.is_fence]:
         return sorted(records, key=lambda each: each.age_s, reverse=True)
     return [each for each in found if each.id == identity.id]
+
+
+async def find_without_claiming(store: Store, identity: Identity) -> list[Record]:
+    """As `find`, less a fence whose records have all been freed, which a claim would remove."""
+    found = await find(store, identity)
+    if found and found[0].is_fence and await store.fences.remove_unneeded([identity.id]):
+        return []
+    return found
 
 
 async def find_same_request(store: Store, guarded: GuardedRequest) -> Record | None:

@@ -14,7 +14,7 @@ from proxy.bodies import replays
 from proxy.core.decision import Step
 from proxy.core.records import AttemptResult, Record
 from proxy.core.transitions import Event, State
-from proxy.engine.guard import another_callers, find, find_same_request
+from proxy.engine.guard import another_callers, find_same_request, find_without_claiming
 from proxy.engine.inspector import BodyInspector
 from proxy.engine.request import GuardedRequest
 from proxy.errors import NotSent, Overloaded, ResponseLost, Unavailable
@@ -88,10 +88,11 @@ class ShadowObserver:
 
     async def _by_record(self, guarded: GuardedRequest) -> Step:
         store, identity = self._store, guarded.identity
-        records, doubt = await asyncio.gather(
-            find(store, identity), store.shadow.read_doubt(identity.id)
+        records, doubts = await asyncio.gather(
+            find_without_claiming(store, identity),
+            asyncio.gather(*map(store.shadow.read_doubt, identity.ids)),
         )
-        found = await self._inspector.choose(guarded, records) or doubt
+        found = await self._inspector.choose(guarded, records or list(filter(None, doubts)))
         if found := found or await find_same_request(store, guarded):
             step = await self._inspector.decide(guarded, found)
             if step is Step.CALLER_CHANGED:

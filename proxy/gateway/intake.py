@@ -179,7 +179,8 @@ class Intake:
         for other in route.others:
             with suppress(Problem):
                 key = keys.valid_key(other.scheme, keys.as_offered(other.scheme, asked))
-                found.append(FoundKey(other.scheme, other.mark, key, sources))
+                its_sources = replace(sources, path=other.path_values)
+                found.append(FoundKey(other.scheme, other.mark, key, its_sources))
         if refusal and not found:
             raise refusal
         its_keys = Keys(route, sources, found, refusal)
@@ -242,13 +243,21 @@ class Intake:
 
         has_caller = identity.names_a_caller(rule.key_scheme, sources)
         if not has_caller and not identity.may_be_anonymous(rule, sources, found[0].key):
-            if rule.scope_required == "with_cookies":
-                self._warn_once(rule, *_SESSION)
-            # An earlier scheme may know this caller, who can then still have its replay.
-            found = [each for each in found if identity.names_a_caller(each.scheme, each.sources)]
-            refusal = Problem("scope_missing")
-            if not found:
-                raise refusal
+            # An earlier scheme may know this caller, who can then still have its replay. If only
+            # such a scheme finds a key, the rule asks for no scope value, and refuses nothing.
+            is_unguarded = isinstance(refusal, NotGuarded)
+            found = [
+                each
+                for each in found
+                if identity.names_a_caller(each.scheme, each.sources)
+                or (is_unguarded and not each.scheme.scope)
+            ]
+            if not (is_unguarded and found):
+                if rule.scope_required == "with_cookies":
+                    self._warn_once(rule, *_SESSION)
+                refusal = Problem("scope_missing")
+                if not found:
+                    raise refusal
         elif not has_caller and rule.scope:  # With no scope, callers share their keys on purpose.
             self._warn_once(rule, *_SHARED)
 

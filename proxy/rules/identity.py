@@ -35,21 +35,26 @@ class Identity(Struct, frozen=True):
     sources: Sources
     others: tuple["Identity", ...] = ()
     is_active: bool = True  # some proxy may claim under this scheme
-    # This scheme saw no caller though the one in force does, so its record may be a stranger's.
+    # Its record may be a stranger's: this scheme saw no caller though the one in force does, or it
+    # lacks a value from `jwt` or `authorize`.
     is_hidden: bool = False
     # Raised if there is no record: the rules in force would not accept this as a new request.
     if_absent: Exception | None = None
 
     def mismatch(self, record: Record, *, is_lookup: bool = False) -> str | None:
         """None if the record is this caller's. Otherwise CREDENTIAL, or the header that differs."""
+        differs: str | None = CREDENTIAL
+        # Schemes can give the same id and count other headers, since a key's own never counts.
         for each in (self, *self.others):
             if record.id == each.id and record.owner in (None, each.owner) and not each.is_hidden:
                 if not (record.caller and callers.has_digests(record.caller)):
                     return None
-                return callers.differing_header(
+                differs = callers.differing_header(
                     record.caller, each.scheme, each.sources.headers, each.salt, is_lookup=is_lookup
                 )
-        return CREDENTIAL
+                if differs is None:
+                    break
+        return differs
 
     def describe_caller(self) -> str | None:
         """What a record keeps in order to know its caller again. See callers.py."""
@@ -98,18 +103,18 @@ def combine(found: list[FoundKey], refusal: Exception | None, *, has_caller: boo
 
     `refusal` is what the scheme in force makes of it, and `has_caller` whether that sees a caller.
     """
-    identities = []
-    for each in filter(FoundKey.is_readable, found):
+    # After a rollback, the only key may be that of a scheme which cannot be worked out. Nothing is
+    # claimed or replayed under it, but a UUID or the request's digest still leads to its record.
+    identities, readable = [], list(filter(FoundKey.is_readable, found))
+    for each in readable or found:
         is_guessable = not (names_a_caller(each.scheme, each.sources) or each.key.is_random_uuid)
         identities.append(
             replace(
                 identify(each.scheme, each.mark, each.key, each.sources),
-                is_active=each.is_active,
-                is_hidden=has_caller and is_guessable,
+                is_active=each.is_active and bool(readable),
+                is_hidden=(has_caller and is_guessable) or not readable,
             )
         )
-    if refusal and not identities:
-        raise refusal
     first, *others = sorted(identities, key=lambda each: not each.is_active)
     # Where the key is optional, another proxy may be guarding this request, so this one must too.
     is_guarded = isinstance(refusal, NotGuarded) and first.is_active

@@ -6,7 +6,7 @@ backend might split a path that has odd characters.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -131,6 +131,11 @@ class PathPattern:
     def filled(self, value: str) -> list[str]:
         """The segments, with `value` for each name and `*`."""
         return [value.join(texts) for texts in self.segments]
+
+    def segments_with(self, values: Mapping[str, str]) -> list[str]:
+        """The segments before a final `**`, with each name that has a value replaced by it."""
+        segments = map(unquote, _segments(self.text)[0])
+        return [PLACEHOLDER.sub(lambda name: values.get(name[1], "*"), each) for each in segments]
 
     def place_of(self, name: str) -> str:
         """Where a `{name}` stands. Two patterns read the same value from the same place."""

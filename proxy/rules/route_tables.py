@@ -205,11 +205,15 @@ class Routing:
         if not (self._with_lookup and (found := match_lookup(self._with_lookup, path))):
             return None
         rule, others = found.rule, list(_also_look_up(found))
+        segments = rule.path.segments_with(found.path_values)
         for known in self._other_tables:
             for route in known.table.routes:
                 if route.methods & rule.methods and route.path.overlaps(rule.path):
+                    values = dict(found.path_values)
+                    if route.path.matches([each.casefold() for each in segments]):
+                        values = route.path.values(segments) | values  # by their earlier names
                     others += [
-                        OtherScheme(scheme, mark, found.path_values, False)
+                        OtherScheme(scheme, mark, values, False)
                         for mark, scheme in route.schemes.items()
                         if known.is_needed(mark) and not rule.lacks_for(scheme)
                     ]

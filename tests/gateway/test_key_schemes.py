@@ -274,3 +274,76 @@ async def test_a_new_credential_meets_the_fence_at_a_proxy_that_has_not_heard_of
     # Under the old scheme this would be the same account, but that scheme did not claim the key.
     assert (await new.pay("order-1", caller="another", **shop("b"))).status == 201
     assert len(backend.received("order-1")) == 2
+
+
+async def test_the_header_that_held_the_key_does_not_make_a_retry_another_callers(start):
+    both = {"headers": {"X-Request-Key": "key"}}
+    proxy = await start(**route({"key": "header:X-Request-Key"}))
+    first = await proxy.pay("key", **both)
+    await change(proxy, **route())
+    assert (await proxy.pay("key", **both)).body == first.body
+    other = {"headers": both["headers"] | {"X-Merchant": "b"}}
+    assert (await proxy.pay("key", **other)).code == "caller_changed"
+
+
+async def test_a_removed_route_refuses_no_new_payment_and_forwards_no_paid_key(
+    start, backend, accounts
+):
+    """Its keys are in the body, where `unmatched` does not look."""
+    scopes = {"/form": {"scope": "cookie:session"}, "/hook": {"scope": []}, "/orders": BY_ACCOUNT}
+    proxy = await start(**route())
+
+    async def pay(path, reference):
+        session = {"caller": None, "headers": {"Cookie": "session=1"}}
+        return await proxy.pay(None, {"reference": reference}, path=path, **session)
+
+    added = [{"path": path, "key": "body:reference", **scope} for path, scope in scopes.items()]
+    await change(proxy, routes=[PAYMENTS, *added])
+    keys = [(path, key) for path in scopes for key in (f"{path}-1", str(uuid.uuid4()))]
+    paid = {each: (await pay(*each)).body for each in keys}
+    await change(proxy, **route())
+    for (path, key), body in paid.items():
+        retry = await pay(path, key)
+        if path == "/orders":
+            assert retry.code == "caller_changed"
+        else:
+            assert retry.body == body
+        assert (await pay(path, f"new-{key[:8]}")).status == 201
+    assert len([each for each in backend.ledger if each.method == "POST"]) == 2 * len(paid)
+
+
+async def test_a_lookup_follows_a_renamed_path_value_and_is_not_misled_by_a_fence(start, backend):
+    def named(name):
+        paths = {"path": f"/{{{name}}}/pay", "lookup": f"/{{{name}}}/keys/{{key}}"}
+        return route(paths, {"namespace": f"path:{name}"})
+
+    proxy = await start(**named("shop"))
+    await change(proxy, **named("store"))
+    await proxy.pay("paid", path="/7/pay")
+    backend.script(answer(400))
+    await proxy.pay("freed", path="/7/pay")
+    await change(proxy, **named("shop"))
+    caller = {"Authorization": "Bearer shop"}
+    assert (await proxy.request("GET", "/7/keys/paid", caller)).json["state"] == "completed"
+    for target in ("/7/keys/freed", "/8/keys/paid"):
+        assert (await proxy.request("GET", target, caller)).code == "key_unknown"
+
+
+async def test_shadow_mode_counts_and_stores_across_a_change(start, backend, database_url):
+    shadow = {"mode": "shadow"}
+    proxy = await start(**route(OLD, shadow))
+    backend.script(reset)
+    await proxy.pay("lost", **shop())
+    await eventually(lambda: sql(database_url, "SELECT FROM idempotency_shadow_doubts"))
+    await change(proxy, **route(NEW, shadow))
+    await proxy.pay("lost", **shop())
+    await eventually(lambda: proxy.logged("shadow", key="lost", outcome="outcome_unknown"))
+
+    # A key that was freed leaves its fence where shadow mode will want to store a response.
+    await change(proxy, **route(NEW))
+    backend.script(answer(400))
+    await proxy.pay("freed", **shop())
+    await change(proxy, **route(OLD, shadow))
+    await proxy.pay("freed", **shop())
+    stored = "SELECT FROM idempotency_records WHERE key = 'freed' AND state = 'completed'"
+    await eventually(lambda: sql(database_url, stored))
