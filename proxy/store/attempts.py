@@ -219,6 +219,9 @@ class Attempts:
         for event, batch in by_event.items():
             written = await self._database.fetch_at_once(*self._statement_for(event, batch))
             changed.update([attempt for (attempt,) in written])
+            if event is Event.NO_EFFECT:
+                freed = (each.claim for each in batch if each.claim.attempt in changed)
+                self._history.freed.extend((each.id, each.attempt) for each in freed)
         return [each.claim.attempt in changed for each in results]
 
     def _statement_for(self, event: Event, results: list[AttemptResult]) -> tuple[Any, ...]:

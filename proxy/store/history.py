@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 from uuid import UUID, uuid4, uuid5
 
 from msgspec import Struct, structs
@@ -35,7 +35,9 @@ from proxy.store.vault import Vault
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
-SQL = statements.load("history")
+SQL = statements.load("history") | statements.load("attempts")
+
+_T = TypeVar("_T")
 
 SHOWN_FOR_S = 7 * 86400.0  # Arbitrary. How long `doctor` and the console report a loss.
 
@@ -43,6 +45,7 @@ SHOWN_FOR_S = 7 * 86400.0  # Arbitrary. How long `doctor` and the console report
 # fewer are kept. So callers cannot fill the memory with long paths.
 _BYTES_PER_CLAIM = 450
 _MIN_BYTES = 4 * 1024 * 1024
+_MAX_FREED = 10_000  # Arbitrary. An older claim whose release is lost becomes an ordinary doubt.
 
 
 class Loss(NamedTuple):
@@ -158,6 +161,7 @@ class History:
         self._tables, self._fences = tables, fences
         self.memory = Memory()
         self.audit_kept_s = NEVER_S
+        self.freed: deque[tuple[bytes, str]] = deque(maxlen=_MAX_FREED)  # ids and attempts
         self._running: dict[str, Claim] = {}
         self._first_claimed_at = 0.0
         self._repairs: dict[int, _Repair] = {}
@@ -198,6 +202,7 @@ class History:
             await self._tables.put_back()
             for loss in list(self._losses.values()):
                 await self._note(loss)
+        await self._free_again(node)
         repair = self._repairs.setdefault(node, _Repair())
         # The running attempts are looked up first. One that ends meanwhile is then in the memory.
         running = [_Entry(claim) for claim in self._running.values()]
@@ -220,6 +225,14 @@ class History:
                 cure = "payments stay paused; check that span, and then run `records resume`"
             log.error("the database lost commits", keys=loss.keys, cause=str(loss), cure=cure)
         del self._repairs[node]
+
+    async def _free_again(self, node: int) -> None:
+        """A claim may survive the release that followed it, and would then pass for a doubt."""
+        freed = sorted(each for each in self.freed if self._database.node_of(each[0]) == node)
+        for batch in _in_batches(freed):
+            ids, attempts = zip(*batch, strict=True)
+            statement = SQL["release_if_owned"](ids=ids, attempt=attempts)
+            await self._database.fetch_at_once(*statement)
 
     async def _note_any_gap(self, oldest: list[tuple[_Entry, _Verdict]], repair: _Repair) -> None:
         """Stops payments if claims that were dropped from the memory may be lost too."""
@@ -341,7 +354,7 @@ class History:
         )
 
 
-def _in_batches(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+def _in_batches(entries: list[_T]) -> Iterator[list[_T]]:
     return (entries[start : start + MAX_ROWS] for start in range(0, len(entries), MAX_ROWS))
 
 
