@@ -63,6 +63,9 @@ class ProbedRecord(RecordValues):
 class Doubt(ProbedRecord):
     policy: RecordPolicy | None  # None if it cannot be read
     past_deadline_s: float  # by the database's clock, before the probe is sent
+    claimed_at: datetime
+    late_status: int | None
+    request_digest: bytes | None  # as stored
 
 
 @dataclass(slots=True)
@@ -163,6 +166,18 @@ class Doubts:
         )
         rows = await self._database.fetch(*statement) if ids else []
         return [Doubt(**self._vault.open_row(row)) for row in rows]
+
+    async def rivals_of(self, doubt: Doubt) -> list[bool]:
+        """For each record that has a better claim to this doubt's payment, whether it is completed.
+
+        They are records of the same request under another credential of the same account.
+        """
+        if doubt.request_digest is None or doubt.late_status is not None:
+            return []
+        statement = SQL["rivals"](
+            request_digest=doubt.request_digest, own_id=doubt.id, claimed_at=doubt.claimed_at
+        )
+        return [row[0] for row in await self._database.fetch_everywhere(*statement, needs_all=True)]
 
     async def note_probe(self, doubt: Doubt, result: str, again_in_s: float) -> None:
         await self._notes.of(doubt.id).submit((doubt.id, doubt.attempt, result, again_in_s))

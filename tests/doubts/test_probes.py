@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 
+import pytest
+
 from tests.rig import Gate, answer, eventually, fresh_database, reset, sql
 
 BY_ORDER = {
@@ -67,6 +69,34 @@ async def test_a_found_payment_replays_with_nobody_asking(start, backend):
     assert [each.all("Authorization") for each in asked] == [["Bearer probe"]] * 3
     [entry] = (await proxy.api("GET", "/api/audit")).json["entries"]
     assert (entry["actor"], entry["action"], entry["key"]) == ("probe", "complete", "k")
+
+
+@pytest.mark.parametrize("first_is_lost", [False, True])
+async def test_a_claim_that_was_never_sent_does_not_get_another_credentials_payment(
+    start, backend, database_url, first_is_lost
+):
+    """The second claim is left as a proxy leaves it when it dies before giving it back."""
+    proxy, body = await start(defaults=BY_ORDER), {"reference": "a"}
+    backend.on("/status", finding({}))
+    await lose(proxy, backend, "k", body, caller="new")
+    [[second]] = await sql(database_url, "SELECT id FROM idempotency_records")
+    await sql(database_url, "CREATE TABLE aside AS TABLE idempotency_records")
+    await sql(database_url, "DELETE FROM idempotency_records")
+    if first_is_lost:
+        await lose(proxy, backend, "k", body, caller="old")
+    else:
+        assert (await proxy.pay("k", body, caller="old")).status == 201
+    await sql(database_url, "UPDATE aside SET claimed_at = now()")
+    await sql(database_url, "INSERT INTO idempotency_records TABLE aside")
+    backend.on("/status", finding({"/status?order=a": {"data": [{"amount": 1}]}}))
+
+    async def is_released():
+        await pass_the_deadline(database_url, "1 s")
+        return not await sql(database_url, "SELECT FROM idempotency_records WHERE id = $1", second)
+
+    await eventually(is_released)
+    assert (await proxy.pay("k", body, caller="new")).code == "caller_changed"
+    assert (await proxy.pay("k", body, caller="old")).replayed
 
 
 async def test_a_retry_does_not_wait_for_the_back_off(start, backend, database_url):

@@ -83,6 +83,11 @@ class RouteProbe:
                 return finding.doubted(f"but {caveat}")
             if doubt.past_deadline_s <= probe.absent_after:
                 return finding.doubted("but the request could still take effect")
+        # A proxy can die before it has given back a claim that it never forwarded. The payment
+        # that the probe then finds was made under another credential, and has its own record.
+        if finding.payment and (rivals := await self.route.store.doubts.rivals_of(doubt)):
+            note = "the backend's payment is that of this request under another credential"
+            return Finding("absent" if any(rivals) else "unclear", note)
         if finding.verdict == "unclear" or self._controls is None:
             return finding
         return await self._controls.test(finding, lookup, asked_at)

@@ -100,7 +100,15 @@ WHERE r.id = ANY (:ids) AND {is_doubtful} AND r.reopened_at IS NULL AND NOT {is_
     AND (:at_once OR r.probe_at IS NULL OR r.probe_at <= clock.now)
     AND (r.probed_at IS NULL OR r.probed_at <= clock.now - make_interval(secs => :pause_s))
 RETURNING r.id, r.attempt::text, r.attempts, r.key, r.method, r.path, r.remembered, r.origin,
-    r.terms, date_part('epoch', {now} - r.deadline_at) AS past_deadline_s;
+    r.terms, date_part('epoch', {now} - r.deadline_at) AS past_deadline_s,
+    r.claimed_at, r.late_status, r.request_digest;
+
+-- name: rivals
+-- Of two claims for one request, the later sees the earlier, and is given back without being sent.
+SELECT r.state = 'completed' FROM idempotency_records AS r
+WHERE r.request_digest = :request_digest AND r.id <> :own_id AND NOT {is_fence}
+    AND {state} <> 'expired'
+    AND (r.state = 'completed' OR r.late_status IS NOT NULL OR r.claimed_at < :claimed_at);
 
 -- name: note_probes
 UPDATE idempotency_records AS r
