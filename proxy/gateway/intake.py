@@ -243,19 +243,16 @@ class Intake:
 
         has_caller = identity.names_a_caller(rule.key_scheme, sources)
         if not has_caller and not identity.may_be_anonymous(rule, sources, found[0].key):
-            # An earlier scheme may know this caller, who can then still have its replay. If only
-            # such a scheme finds a key, the rule asks for no scope value, and refuses nothing.
-            is_unguarded = isinstance(refusal, NotGuarded)
-            found = [
-                each
-                for each in found
-                if identity.names_a_caller(each.scheme, each.sources)
-                or (is_unguarded and not each.scheme.scope)
-            ]
-            if not (is_unguarded and found):
+            known = [each for each in found if identity.names_a_caller(each.scheme, each.sources)]
+            has_unscoped = any(not each.scheme.scope for each in found)
+            if isinstance(refusal, NotGuarded) and (known or has_unscoped):
+                # Only earlier schemes find a key, so it is they that say whether there is a caller.
+                has_caller = bool(known)
+            else:
                 if rule.scope_required == "with_cookies":
                     self._warn_once(rule, *_SESSION)
-                refusal = Problem("scope_missing")
+                # An earlier scheme may know this caller, who can then still have its replay.
+                found, refusal = known, Problem("scope_missing")
                 if not found:
                     raise refusal
         elif not has_caller and rule.scope:  # With no scope, callers share their keys on purpose.

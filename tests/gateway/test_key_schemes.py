@@ -347,3 +347,18 @@ async def test_shadow_mode_counts_and_stores_across_a_change(start, backend, dat
     await proxy.pay("freed", **shop())
     stored = "SELECT FROM idempotency_records WHERE key = 'freed' AND state = 'completed'"
     await eventually(lambda: sql(database_url, stored))
+
+
+async def test_a_mended_scope_stays_mended_after_its_route_is_removed(start, backend):
+    def form(scope):
+        return {"routes": [PAYMENTS, {"path": "/form", "key": "body:reference", "scope": scope}]}
+
+    def pay(session):
+        headers = {"Cookie": f"session={session}"}
+        return proxy.pay(None, {"reference": "o-1"}, path="/form", caller=None, headers=headers)
+
+    proxy = await start(**form([]))
+    assert (await pay(1)).status == 201
+    await change(proxy, **form("cookie:session"))
+    await change(proxy, **route())
+    assert (await pay(2)).code == "caller_changed"
