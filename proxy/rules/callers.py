@@ -57,7 +57,7 @@ _NEVER = _names(
     r"csrf|xsrf|forgery|verification-?token|authenticity|<form[-_](key|token)",
     # The key, the client program and the connection.
     r"idempoten|user[-_]?agent|^sec-|<(client|user|customer)?ip(v[46])?>",
-    r"(ssl|tls)[-_]session|<ja[34]|tls[-_]fingerprint",
+    r"(ssl|tls)[-_]session|<ja[34]|<tls[-_]fingerprint",
     # Times, traces and retry counters.
     r"<(date|time)>|<ts$|time$|time(stamp|out|zone)>",
     r"trace|<span(?!ish)|telemetry|retry|retrie[sd]|attempt",

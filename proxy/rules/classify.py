@@ -24,7 +24,6 @@ _TIMEOUTS = (408, 499)
 # These turn the caller away for now. What their bodies report is some other request's work.
 _NEVER_REPORT_WORK = (401, 403, 409, 429)
 _WORK = {"done", "pending"}
-_ENVELOPES = ("data", "result", "response", "batch")
 _STATUS_WORD = re.compile(
     rf'"(?:{"|".join(STATUS_MEMBERS)})"\s*+:\s*+"([\w -]{{1,40}}+)"'.encode(), re.IGNORECASE
 )
@@ -129,12 +128,11 @@ def _reports_work(content: Content) -> bool:
     if content.document is None:
         raise Unreadable("it is not JSON")
     [document] = content.document
-    named = document if isinstance(document, dict) else {}
-    members, envelopes = list(named.values()), [named.get(name) for name in _ENVELOPES]
-    # A batch's list may be the document, a member, or inside an envelope.
-    enveloped = [
-        each for member in envelopes if isinstance(member, dict) for each in member.values()
-    ]
+    members = list(document.values()) if isinstance(document, dict) else []
+    # A batch's list may be the document, a member, or inside an envelope such as `data`. But the
+    # lists of a payment that failed are its own parts, such as its checks.
+    envelopes = [m for m in members if isinstance(m, dict) and "failed" not in _meanings_in([m])]
+    enveloped = [each for member in envelopes for each in member.values()]
     lists = [each for each in (document, *members, *enveloped) if isinstance(each, list)]
     at_top, found = _meanings_in([document]), _meanings_in(chain([document], members, *lists))
     # A declined payment often comes with its order, which is still pending.

@@ -107,6 +107,8 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
         ({"object": "list", "data": [{"id": 1, "status": "processing"}]}, "unclear"),
         ({"status": "success", "data": {"id": 1, "status": "failed"}}, "unclear"),
         ({"id": 1, "attributes": {"state": "declined"}}, "unclear"),
+        ({"_embedded": {"payments": [{"id": "p", "status": "failed"}]}}, "unclear"),
+        ({"result": {"payment": {"id": "p", "status": "declined"}}}, "unclear"),
         ({"pspReference": "X", "resultCode": "Refused"}, "unclear"),
         ({"id": 1, "status": "complete", "payment_status": "unpaid"}, "unclear"),
         ({"payment": {"id": 1, "status": "COMPLETED"}}, "found"),
@@ -178,6 +180,7 @@ def test_not_found_needs_the_whole_answer():
         {"paging": {"nextCursor": "c"}},
         {"links": [{"rel": "self", "href": "/1"}, {"rel": "next", "href": "/2"}]},
         {"cursor": "c"},
+        {"cursor": {"after": "c"}},
         {"@odata.nextLink": "/2"},
         {"meta": {"has_more_pages": True}},
     ):

@@ -226,6 +226,8 @@ def test_a_row_that_failed_completes_only_if_where_names_its_column():
         *(("Status", each, "leave") for each in ("requires_payment_method", "Not Authorised")),
         ("Record Type", "SettledReversed", "leave"),
         ("Gateway Response", "Declined by issuer", "leave"),
+        ("Result", "No - declined", "leave"),
+        ('"Payment\nStatus"', "Capture Failed", "leave"),
         ("Note", "Unsuccessful", "leave"),
         *(("Status", each, "complete") for each in ("SentForSettle", "Refunded", "available")),
         ("Type", "Card Not Present", "complete"),

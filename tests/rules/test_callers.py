@@ -41,7 +41,8 @@ def differing(first, retry, key="order-1", its_rule=DEFAULT):
     x-auth-request-email x-ssl-client-dn remote-user x-org-id x-shopper-reference x-buyer-id
     x-payer-id psu-id x-mch-id x-shopname x-client-name x-client-cn x-ssl-fingerprint x-pwd x-ticket
     x-signature-merchant-id x-signature-account tpp-signature-certificate x-trace-user-id
-    x-idempotency-tenant x-ts-api-key x-mfa-session x-retrieval-key x-otpbank-api-key""".split(),  # noqa: SIM905
+    x-idempotency-tenant x-ts-api-key x-mfa-session x-retrieval-key x-otpbank-api-key
+    x-client-mtls-fingerprint""".split(),  # noqa: SIM905
 )
 def test_a_header_that_says_who_is_calling_counts(name):
     assert differing(TOKEN | {name: "a"}, TOKEN | {name: "b"}) == name

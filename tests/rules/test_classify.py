@@ -8,7 +8,7 @@ from tests.gateway.test_backends import FREE, STORE, meaning
 @pytest.mark.parametrize(("word", "expected"), [("succeeded", STORE), ("declined", FREE)])
 def test_a_partly_paid_batch_may_stand_in_an_envelope(word, expected):
     results = [{"status": "failed"}, {"status": word}]
-    assert meaning(400, {"data": {"count": 2, "results": results}}) is expected
+    assert meaning(400, {"payout": {"count": 2, "results": results}}) is expected
 
 
 def test_the_parts_of_a_declined_payment_are_no_batch():

@@ -214,20 +214,23 @@ def _why_not_paid(item: Any) -> str | None:
     return None
 
 
-def _other_meanings(item: Any) -> set[str]:
+def _other_meanings(item: Any, *, is_wrapped: bool = False) -> set[str]:
     """What an item says under another name, such as `resultCode`, or in a payment that it wraps.
 
     Only known words count here, since a nested `state` may as well be part of an address.
     """
-    # A payment's own parts, such as its shipment, have a status that is not the payment's.
-    max_depth = 0 if _shows_operation(item) else 1
-    words = [
-        value
-        for path, value in scalars(item)
-        if path and _OTHER_STATUS.fullmatch(path[-1]) and path[0] not in STATUS_MEMBERS
-        if sum(name not in _ENVELOPES for name in path[:-1]) <= max_depth
-    ]
-    return {meaning for meaning in map(meaning_of_word, words) if meaning}
+    found: set[str] = set()
+    is_wrapper = not _shows_operation(item)
+    for name, part in item.items() if isinstance(item, dict) else ():
+        name = plain_word(name)
+        if _OTHER_STATUS.fullmatch(name) and (meaning := meaning_of_word(part)):
+            if is_wrapped or name not in STATUS_MEMBERS:  # The caller reads the item's own status.
+                found.add(meaning)
+        # A payment's own parts, such as its shipment, have a status that is not the payment's.
+        elif is_wrapper or name in _ENVELOPES:
+            for each in part if isinstance(part, list) else [part]:
+                found |= _other_meanings(each, is_wrapped=True)
+    return found
 
 
 def _shows_operation(item: Any) -> bool:
@@ -248,7 +251,8 @@ def _has_next_page(document: Any) -> bool:
     if isinstance(document, list):
         return any("next" in _at(each, ["rel"]) for each in document)
     # Square sends a `cursor` only if another page follows. Others always do, and say `has_more`.
-    has_cursor = any(each and isinstance(each, str) for each in _at(document, ["cursor"]))
+    cursors = _at(document, ["cursor"]) + _at(document, ["cursor", "after"])
+    has_cursor = any(each and isinstance(each, str) for each in cursors)
     if has_cursor and not _at(document, ["has_more"]):
         return True
     return isinstance(document, dict) and any(

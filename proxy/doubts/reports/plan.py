@@ -24,7 +24,9 @@ PlannedAction = Literal["complete", "release", "leave"]
 NOT_IN_REPORT = "it is not in the report"
 
 # A check of the address or the security code can fail though the payment succeeds.
-_STATUS_COLUMN = re.compile(r"(?i)^(?!.*(avs|cv[vc])).*(status|state|result|outcome|response|type)")
+_STATUS_COLUMN = re.compile(
+    r"^(?!.*(avs|cv[vc])).*(status|state|result|outcome|response|type)", re.IGNORECASE | re.DOTALL
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # CaptureFailed has two.
 _VALUES_AT_ONCE = 1000
 
@@ -279,7 +281,7 @@ class Plan:
 def _is_unpaid_phrase(words: list[str]) -> bool:
     """Other words for pending mean something else in a phrase, as in "Payment Received"."""
     for before, word in pairwise(["", *map(str.lower, words)]):
-        meaning = None if before == "no" else meaning_of_word(word)  # as in "No Error"
+        meaning = None if (before, word) == ("no", "error") else meaning_of_word(word)
         if meaning in ("failed", "unpaid") or word == "pending" or (before == "not" and meaning):
             return True
     return False
