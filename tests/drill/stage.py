@@ -249,7 +249,10 @@ def _configuration(options, shop, scheme, *, is_release_2):
         "deadline": _duration(timing.DEADLINE_S),
         **scheme,
     }
-    if options.probes:
+    # Under one key scheme, a crash can leave an unsent claim beside the record of another token.
+    # Release 2 knows no accounts, so its probe would complete that claim with the other's payment.
+    leaves_probes_to_others = is_release_2 and options.one_scheme and not options.release_2
+    if options.probes and not leaves_probes_to_others:
         path = "/status/{key}"
         if options.has_bad_probe:
             path = "/statuses/{key}" if options.wrong_probe else "/unfiltered/{key}"
@@ -259,7 +262,7 @@ def _configuration(options, shop, scheme, *, is_release_2):
         # Its file has no `edition`. Without these it would charge twice by design: after a 500,
         # under a refreshed token, and on the word of a wrong probe.
         route |= {"doubt_statuses": ["server_errors"], "unique_keys": "uuids"}
-        if options.probes:
+        if "probe" in route:
             route["probe"]["control"] = True
     notify = [{"url": f"http://127.0.0.1:{shop.port}/events", "secret": SECRET}]
     return {
