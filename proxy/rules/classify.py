@@ -128,15 +128,22 @@ def _reports_work(content: Content) -> bool:
     if content.document is None:
         raise Unreadable("it is not JSON")
     [document] = content.document
-    members = list(document.values()) if isinstance(document, dict) else []
-    # A batch's list may be the document, a member, or inside an envelope such as `data`. But the
-    # lists of a payment that failed are its own parts, such as its checks.
-    envelopes = [m for m in members if isinstance(m, dict) and "failed" not in _meanings_in([m])]
-    enveloped = [each for member in envelopes for each in member.values()]
+    named = document if isinstance(document, dict) else {}
+    members = list(named.values())
+    # A batch's list may be the document, a member, or inside a member that wraps it.
+    wrappers = [member for name, member in named.items() if _may_wrap(name, member)]
+    enveloped = [each for member in wrappers for each in member.values()]
     lists = [each for each in (document, *members, *enveloped) if isinstance(each, list)]
     at_top, found = _meanings_in([document]), _meanings_in(chain([document], members, *lists))
     # A declined payment often comes with its order, which is still pending.
     return "done" in found or ("pending" in found and "failed" not in at_top)
+
+
+def _may_wrap(name: str, member: Any) -> bool:
+    """The lists of an error, or of a payment that failed, are its own parts, such as its checks."""
+    if not isinstance(member, dict) or name == "error":
+        return False
+    return name in ("data", "result", "response", "batch") or "failed" not in _meanings_in([member])
 
 
 def _meanings_in(values: Iterable[Any]) -> set[Meaning | None]:

@@ -109,6 +109,8 @@ def test_with_no_outcomes_only_what_looks_paid_is_paid():
         ({"id": 1, "attributes": {"state": "declined"}}, "unclear"),
         ({"_embedded": {"payments": [{"id": "p", "status": "failed"}]}}, "unclear"),
         ({"result": {"payment": {"id": "p", "status": "declined"}}}, "unclear"),
+        ({"payment": {"status": "declined", "three_ds": {"status": "succeeded"}}}, "unclear"),
+        ({"data": {"id": 1, "payment": {"status": "failed"}}}, "unclear"),
         ({"pspReference": "X", "resultCode": "Refused"}, "unclear"),
         ({"id": 1, "status": "complete", "payment_status": "unpaid"}, "unclear"),
         ({"payment": {"id": 1, "status": "COMPLETED"}}, "found"),

@@ -29,7 +29,7 @@ Reply = Response | list[str | None]
 _LINK_TO_NEXT = re.compile(rb""";\s*rel\s*=\s*(["'][^"']*?\b)?next\b""", re.IGNORECASE)
 _ERROR_MEMBERS = ("error", "errors")
 _OTHER_STATUS = re.compile(r"(payment|transaction)?(status|state)|result(code)?|outcome")
-_ENVELOPES = frozenset({"data", "attributes"})
+_ENVELOPES = frozenset({"data", "attributes", "payment"})
 _NEXT_PAGE = re.compile(
     r"has(more|next).*|(@odata\.)?next(page)?(cursor|token|offset|url|uri|link)?"
 )
@@ -220,7 +220,7 @@ def _other_meanings(item: Any, *, is_wrapped: bool = False) -> set[str]:
     Only known words count here, since a nested `state` may as well be part of an address.
     """
     found: set[str] = set()
-    is_wrapper = not _shows_operation(item)
+    is_wrapper = not (_shows_operation(item) or any(map(meaning_of_word, _status_words(item))))
     for name, part in item.items() if isinstance(item, dict) else ():
         name = plain_word(name)
         if _OTHER_STATUS.fullmatch(name) and (meaning := meaning_of_word(part)):
