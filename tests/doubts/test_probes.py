@@ -11,6 +11,7 @@ BY_ORDER = {
     "remember": {"order": "body:reference"},
     "probe": {"path": "/status?order={order}", "pick": "data.0", "status": 201},
 }
+ORDER = {"reference": "a"}
 
 
 async def lose(proxy, backend, key, *body, **options):
@@ -71,32 +72,59 @@ async def test_a_found_payment_replays_with_nobody_asking(start, backend):
     assert (entry["actor"], entry["action"], entry["key"]) == ("probe", "complete", "k")
 
 
-@pytest.mark.parametrize("first_is_lost", [False, True])
-async def test_a_claim_that_was_never_sent_does_not_get_another_credentials_payment(
-    start, backend, database_url, first_is_lost
-):
-    """The second claim is left as a proxy leaves it when it dies before giving it back."""
-    proxy, body = await start(defaults=BY_ORDER), {"reference": "a"}
+async def two_claims(proxy, backend, database_url, *, sent_is_lost=True, unsent_at="now()"):
+    """One request under two credentials. The proxy of `unsent` died before giving its claim back.
+
+    Returns the attempt that was sent.
+    """
     backend.on("/status", finding({}))
-    await lose(proxy, backend, "k", body, caller="new")
-    [[second]] = await sql(database_url, "SELECT id FROM idempotency_records")
+    await lose(proxy, backend, "k", ORDER, caller="unsent")
     await sql(database_url, "CREATE TABLE aside AS TABLE idempotency_records")
     await sql(database_url, "DELETE FROM idempotency_records")
-    if first_is_lost:
-        await lose(proxy, backend, "k", body, caller="old")
+    if sent_is_lost:
+        await lose(proxy, backend, "k", ORDER, caller="sent")
     else:
-        assert (await proxy.pay("k", body, caller="old")).status == 201
-    await sql(database_url, "UPDATE aside SET claimed_at = now()")
+        assert (await proxy.pay("k", ORDER, caller="sent")).status == 201
+    await sql(database_url, f"UPDATE aside SET claimed_at = {unsent_at}")
     await sql(database_url, "INSERT INTO idempotency_records TABLE aside")
-    backend.on("/status", finding({"/status?order=a": {"data": [{"amount": 1}]}}))
+    return backend.received("k")[-1].header("X-Idempotency-Attempt")
 
-    async def is_released():
+
+def records_become(database_url, *states):
+    async def have_those_states():
         await pass_the_deadline(database_url, "1 s")
-        return not await sql(database_url, "SELECT FROM idempotency_records WHERE id = $1", second)
+        rows = await sql(database_url, "SELECT state FROM idempotency_records ORDER BY claimed_at")
+        return rows == [(each,) for each in states]
 
-    await eventually(is_released)
-    assert (await proxy.pay("k", body, caller="new")).code == "caller_changed"
-    assert (await proxy.pay("k", body, caller="old")).replayed
+    return eventually(have_those_states)
+
+
+@pytest.mark.parametrize("sent_is_lost", [False, True])
+async def test_an_unsent_claim_does_not_get_another_credentials_payment(
+    start, backend, database_url, sent_is_lost
+):
+    proxy = await start(defaults=BY_ORDER)
+    await two_claims(proxy, backend, database_url, sent_is_lost=sent_is_lost)
+    backend.on("/status", finding({"/status?order=a": {"data": [{"amount": 1}]}}))
+    await records_become(database_url, "completed")
+    assert (await proxy.pay("k", ORDER, caller="unsent")).code == "caller_changed"
+    assert (await proxy.pay("k", ORDER, caller="sent")).replayed
+
+
+async def test_an_unsent_claim_is_completed_if_a_retry_could_take_it_over(
+    start, backend, database_url
+):
+    proxy = await start(defaults={**BY_ORDER, "on_doubt": "retry"})
+    await two_claims(proxy, backend, database_url)
+    backend.on("/status", finding({"/status?order=a": {"data": [{"amount": 1}]}}))
+    await records_become(database_url, "completed", "completed")
+
+
+async def test_a_payment_that_is_found_by_its_attempt_has_no_rival(start, backend, database_url):
+    proxy = await start(defaults={"probe": {"path": "/status/{attempt}"}})
+    sent = await two_claims(proxy, backend, database_url, unsent_at="claimed_at")
+    backend.on("/status", finding({f"/status/{sent}": {"amount": 1}}))
+    await records_become(database_url, "in_doubt", "completed")
 
 
 async def test_a_retry_does_not_wait_for_the_back_off(start, backend, database_url):

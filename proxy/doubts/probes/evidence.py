@@ -14,7 +14,7 @@ from typing import Any
 from proxy.bodies.json_paths import member
 from proxy.doubts.probes.controls import Controls, ProbedRoute
 from proxy.doubts.probes.endpoints import Endpoint
-from proxy.doubts.probes.queries import Borrowed, CannotProbe, lookup_for
+from proxy.doubts.probes.queries import Borrowed, CannotProbe, Lookup, lookup_for
 from proxy.doubts.probes.readings import Finding
 from proxy.messages import Response
 from proxy.rules.probe import ANSWER_PLACEHOLDER, ITEM, Answer
@@ -83,14 +83,23 @@ class RouteProbe:
                 return finding.doubted(f"but {caveat}")
             if doubt.past_deadline_s <= probe.absent_after:
                 return finding.doubted("but the request could still take effect")
-        # A proxy can die before it has given back a claim that it never forwarded. The payment
-        # that the probe then finds was made under another credential, and has its own record.
-        if finding.payment and (rivals := await self.route.store.doubts.rivals_of(doubt)):
+        if finding.payment and (rivals := await self._rivals_of(doubt, lookup)):
             note = "the backend's payment is that of this request under another credential"
             return Finding("absent" if any(rivals) else "unclear", note)
         if finding.verdict == "unclear" or self._controls is None:
             return finding
         return await self._controls.test(finding, lookup, asked_at)
+
+    async def _rivals_of(self, doubt: Doubt, lookup: Lookup) -> list[bool]:
+        """A proxy can die before it has given back a claim that it never forwarded.
+
+        The payment that a probe then finds was made under another credential, and has its own
+        record. That cannot be so if it was found by this attempt. And under `on_doubt: retry` the
+        doubt is better completed, since a retry would otherwise be forwarded.
+        """
+        if "attempt" in lookup.values[0] or (doubt.policy and doubt.policy.on_doubt == "retry"):
+            return []
+        return await self.route.store.doubts.rivals_of(doubt)
 
 
 def _filled(answer: Answer, item: Response, doubt: Doubt) -> Response:
