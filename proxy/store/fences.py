@@ -63,7 +63,10 @@ class Fences:
         marks = {mark for each in tables for route in each.table.routes for mark in route.schemes}
         behind = {fence["id"]: _split(fence["behind"] or b"") for fence in fences}
         record_ids = [record_id for each in behind.values() for record_id in each]
-        rows = await self._database.fetch(*SQL["time_left"](ids=record_ids)) if record_ids else []
+        rows = []
+        if record_ids:
+            await self._database.fetch(*SQL["delete_if_expired"](ids=record_ids))
+            rows = await self._database.fetch(*SQL["time_left"](ids=record_ids))
         left_s = {
             record_id: seconds or _OPEN_CHECK_S for record_id, seconds in self._pause.sift(rows)
         }

@@ -1,7 +1,7 @@
 """Claiming keys and reading records, and what shadow mode stores in place of claims."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -90,13 +90,18 @@ class Records:
         return [each for each in found if each is not None and each.state is not State.EXPIRED]
 
     async def find_by_digest(
-        self, digests: Iterable[RequestDigest], asker: bytes, marks: str
+        self, digests: Collection[RequestDigest], asker: bytes, marks: str
     ) -> Record | None:
         """A live record of the same request and account, other than the one with the id `asker`.
 
         A fence counts unless `marks`, with spaces between, names all the schemes behind it.
         """
-        return await self._digest_reads.submit((digests, asker, marks))
+        for _ in range(_MAX_TRIES):
+            found = await self._digest_reads.submit((digests, asker, marks))
+            if found is None or found.state is not State.EXPIRED:
+                return found
+            await self.delete_if_expired(found.id)  # Only then is it sure not to be forwarded.
+        raise Unavailable("the record keeps changing")
 
     async def delete_if_expired(self, record_id: bytes) -> None:
         await self._deletions.of(record_id).submit(record_id)
@@ -168,7 +173,7 @@ class Records:
         return _in_order(ids, self._pause.sift(rows))
 
     async def _find_by_digest(
-        self, searches: list[tuple[Iterable[RequestDigest], bytes, str]]
+        self, searches: list[tuple[Collection[RequestDigest], bytes, str]]
     ) -> list[Record | None]:
         ranges = [
             (number, asker, marks, *bounds)

@@ -4,7 +4,9 @@ import asyncio
 import random
 
 import pytest
+from msgspec.structs import replace
 
+from proxy.core.digests import RequestDigest
 from proxy.core.records import AttemptResult
 from proxy.core.transitions import Event, State
 from proxy.messages import Response
@@ -143,3 +145,22 @@ async def test_a_row_that_comes_alive_under_the_sweeper_is_spared(store, databas
         await waiting_for(database_url, "Lock")
     assert await sweep == 0
     assert (await store.pay("key")).state is State.IN_FLIGHT
+
+
+@pytest.mark.parametrize("found_by", ["digest", "fence"])
+async def test_an_expired_claim_that_a_rival_has_passed_over_cannot_be_confirmed(
+    store, database_url, found_by
+):
+    """It can seem live again, if its renewal was under way or the clock had just jumped ahead."""
+    digest = RequestDigest(b"r" * 32)
+    claim = replace(new_claim("k"), request_digest=digest, is_tentative=True)
+    assert await store.records.claim(claim) is None
+    assert await store.fences.place(fence_id := b"f" * 32, claim)
+    expire = "UPDATE idempotency_records SET expires_at = now() + interval '{}' WHERE id = $1"
+    await sql(database_url, expire.format("-5 s"), claim.id)
+    if found_by == "digest":
+        assert await store.records.find_by_digest([digest], b"the rival", "") is None
+    else:
+        assert await store.fences.remove_unneeded([fence_id]) == 1
+    await sql(database_url, expire.format("1 h"), claim.id)
+    assert not await store.attempts.confirm(claim)

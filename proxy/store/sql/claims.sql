@@ -39,13 +39,14 @@ SELECT {no_record} WHERE {is_paused};
 -- name: find_by_digest
 -- For each range of digests, one live record other than the one that is asking. An asker that knows
 -- a fence's schemes compares the records behind it by their own digests, so the fence is skipped.
+-- A claim is returned even if it has expired, since its owner may be renewing it at this moment.
 SELECT wanted.number, {record}
 FROM unnest(:number::int[], :asker::bytea[], :marks::text[], :lowest::bytea[], :highest::bytea[])
         AS wanted (number, asker, marks, lowest, highest),
     LATERAL (
         SELECT * FROM idempotency_records AS r
         WHERE r.request_digest BETWEEN wanted.lowest AND wanted.highest
-            AND r.id <> wanted.asker AND {state} <> 'expired'
+            AND r.id <> wanted.asker AND (r.state = 'in_flight' OR {state} <> 'expired')
             AND NOT (
                 {is_fence} AND string_to_array(r.keying, ' ') <@ string_to_array(wanted.marks, ' ')
             )

@@ -57,10 +57,11 @@ FROM idempotency_records AS r
 WHERE id = ANY (:ids) AND {is_fence};
 
 -- name: time_left
--- Null for a record that only a decision can end.
+-- Null for a record that only a decision can end. A claim counts until it has been deleted, since its
+-- owner may be renewing it at this moment.
 SELECT id, date_part('epoch', r.expires_at - {now}) AS left_s
 FROM idempotency_records AS r
-WHERE id = ANY (:ids) AND NOT {is_fence} AND {state} <> 'expired'
+WHERE id = ANY (:ids) AND NOT {is_fence} AND (r.state = 'in_flight' OR {state} <> 'expired')
 UNION ALL
 SELECT NULL, NULL WHERE {is_paused};
 
